@@ -1,0 +1,1 @@
+"""TensorIR kernels for PyTorch."""
