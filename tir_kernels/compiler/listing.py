@@ -1,0 +1,110 @@
+"""The list of kernels: a versioned JSON file of specs, which outlives any change of configs or of the compiler.
+
+    {"version": 1, "specs": [{"operator": "gemm", "dtype": "float16", "addend": "bias"}]}
+
+People edit these files, and a spec's text goes on into file names and generated code, so every value is checked here.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any, TypeVar, get_args, get_type_hints
+
+from filelock import FileLock
+
+from tir_kernels.compiler.store import replace_file
+from tir_kernels.specs import BYTES, Config, Spec
+
+VERSION = 1
+FLOATS = ("float16", "bfloat16", "float32")
+KINDS = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
+
+Record = TypeVar("Record", bound=Spec | Config)
+
+
+def _check(name: str, value: object, annotation: Any) -> None:
+    kinds = get_args(annotation) or (annotation,)
+    if type(value) not in kinds:
+        accepted = " or ".join(KINDS[kind] for kind in kinds)
+    elif isinstance(value, int) and not 0 <= value < 2**31:
+        accepted = "from 0 to 2**31 - 1"
+    elif name == "dtype" and value not in FLOATS:
+        accepted = f"one of {', '.join(FLOATS)}"
+    elif name.endswith("_dtype") and value not in (*BYTES, None):
+        accepted = f"one of {', '.join(BYTES)}"
+    elif isinstance(value, str) and not re.fullmatch(r"[a-z0-9_]+", value):
+        accepted = "a word of lower-case letters, digits and underscores"
+    else:
+        return
+    raise ValueError(f"{name} is {json.dumps(value)}, but must be {accepted}")
+
+
+def record_from_json(kind: type[Record], values: dict[str, Any]) -> Record:
+    names, annotations = [field.name for field in fields(kind)], get_type_hints(kind)
+    for name, value in values.items():
+        if name not in names:
+            raise ValueError(f"{kind.__name__} has no field {name!r}; it has {', '.join(names)}")
+        _check(name, value, annotations[name])
+    if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in values]:
+        raise ValueError(f"{kind.__name__} needs {', '.join(missing)}")
+    return kind(**values)  # type: ignore[return-value]
+
+
+def spec_from_json(row: object) -> Spec:
+    if not isinstance(row, dict):
+        raise ValueError(f'a spec is an object with an "operator" and a "dtype", not {json.dumps(row)}')
+    values = dict(row)
+    operator = values.pop("operator", None)
+    if operator not in list(Spec.by_operator):
+        raise ValueError(f"operator is {json.dumps(operator)}, but must be one of {', '.join(Spec.by_operator)}")
+    return record_from_json(Spec.by_operator[operator], values)
+
+
+def spec_to_json(spec: Spec) -> dict[str, Any]:
+    return {"operator": spec.operator, **spec.changed()}
+
+
+def read_document(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())  # given bytes, json knows UTF-8, UTF-16 and their marks
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(document, dict) or type(document.get("version")) is not int or document["version"] < 1:
+        raise ValueError(f'{path} is not a list of kernels, which reads {{"version": {VERSION}, "specs": [...]}}')
+    if document["version"] > VERSION:
+        raise ValueError(
+            f"{path} has version {document['version']}, and this release reads up to {VERSION}: upgrade tir-kernels"
+        )
+    if not isinstance(document.get("specs"), list):
+        raise ValueError(f'{path} has no list named "specs"')
+    return document
+
+
+def read_specs(path: Path) -> list[Spec]:
+    """From a list or from a manifest."""
+    specs = []
+    for number, row in enumerate(read_document(path)["specs"], 1):
+        try:
+            specs.append(spec_from_json(row))
+        except ValueError as error:
+            raise ValueError(f"{path}, spec {number}: {error}") from None
+    return specs
+
+
+def write_document(path: Path, specs: Iterable[Spec], **tables: list[dict[str, Any]]) -> None:
+    """One row a line, sorted, so that the file is easy to edit and to compare."""
+    parts = [f'"version": {VERSION}']
+    for name, rows in {"specs": [spec_to_json(spec) for spec in specs], **tables}.items():
+        lines = ",".join(f"\n    {line}" for line in sorted({json.dumps(row) for row in rows}))
+        parts.append(f'"{name}": [{lines}\n  ]')
+    replace_file(path, ("{\n  " + ",\n  ".join(parts) + "\n}\n").encode())
+
+
+def add_spec(path: Path, spec: Spec) -> None:
+    """Several processes may add to one list at once."""
+    with FileLock(f"{path}.lock"):
+        specs = read_specs(path) if path.exists() and path.stat().st_size else []
+        if spec not in specs:
+            write_document(path, [*specs, spec])

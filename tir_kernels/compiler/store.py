@@ -1,0 +1,89 @@
+"""A folder of built kernels: the cache, or what `tir-kernels build` writes.
+
+A file's name is its key: spec, architecture, config and the compiler's digest. Its last line is a checksum of that name
+and its content, which nvcc and the loader both ignore. So a file that was cut short, altered or renamed counts as
+absent, and no index has to be kept in step with the files.
+"""
+
+import hashlib
+import json
+import uuid
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from tir_kernels.specs import Config, Kernel, Spec
+
+PACKAGE = Path(__file__).parents[1]
+# All that decides a module's code.
+SOURCES = (
+    *(f"{layer}/**/*.py" for layer in ("specs", "definitions", "intrinsics", "lowering", "schedules")),
+    *(f"compiler/{name}" for name in ("emit.py", "link.py", "*.h", "*.c")),
+)
+
+
+@cache
+def compiler_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in SOURCES for path in PACKAGE.glob(pattern)):
+        digest.update(f"{path.relative_to(PACKAGE)}\0{path.read_text(encoding='utf-8')}\0".encode())
+    return digest.hexdigest()[:12]
+
+
+def _hash(record: Spec | Config) -> str:
+    return hashlib.sha256(json.dumps(record.changed(), sort_keys=True).encode()).hexdigest()[:12]
+
+
+def spec_key(kernel: Kernel) -> str:
+    """The start of the key, which all configs of a spec share in every release."""
+    return f"{kernel.spec.operator}-{kernel.spec.dtype}-{_hash(kernel.spec)}-{kernel.arch}"
+
+
+def key(kernel: Kernel) -> str:
+    return f"{spec_key(kernel)}-{_hash(kernel.config)}-{compiler_digest()}"
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Readers see the old file or the new, and a process that has the old one mapped keeps it."""
+    beside = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        beside.write_bytes(content)
+        beside.replace(path)
+    finally:
+        beside.unlink(missing_ok=True)
+
+
+def _seal(name: str, content: bytes) -> bytes:
+    return f"\n// sha256 {hashlib.sha256(name.encode() + content).hexdigest()}\n".encode()
+
+
+SEAL_BYTES = len(_seal("", b""))
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+
+    def path(self, kernel: Kernel, suffix: str = ".so") -> Path:
+        return self.folder / (key(kernel) + suffix)
+
+    def write(self, kernel: Kernel, suffix: str, content: bytes) -> None:
+        path = self.path(kernel, suffix)
+        replace_file(path, content + _seal(path.name, content))
+
+    def read(self, kernel: Kernel, suffix: str = ".so") -> bytes | None:
+        """None for a file that is missing or damaged."""
+        path = self.path(kernel, suffix)
+        try:
+            sealed = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        content = sealed[:-SEAL_BYTES]
+        return content if sealed[-SEAL_BYTES:] == _seal(path.name, content) else None
+
+    def has(self, kernel: Kernel, suffix: str = ".so") -> bool:
+        return self.read(kernel, suffix) is not None
+
+    def stale(self, kernel: Kernel) -> list[Path]:
+        """The files that other releases built for this kernel's spec."""
+        return sorted(path for path in self.folder.glob(f"{spec_key(kernel)}-*") if compiler_digest() not in path.name)

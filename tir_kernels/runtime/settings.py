@@ -1,0 +1,45 @@
+"""The environment variables. Each is read when a kernel is first asked for, not on import."""
+
+import os
+import platform
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from tir_kernels.compiler.link import ARCHS
+from tir_kernels.compiler.store import Store, compiler_digest
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def cache_root() -> Path:
+    return _path(os.environ.get("TIR_KERNELS_CACHE") or str(user_cache_path("tir-kernels")))
+
+
+def cache() -> Store:
+    """A folder for each release and processor: those of old releases can be deleted whole."""
+    return Store(cache_root() / f"{compiler_digest()}-{platform.machine()}")
+
+
+def built_directories() -> list[Store]:
+    return [Store(_path(each)) for each in os.environ.get("TIR_KERNELS_PATH", "").split(os.pathsep) if each]
+
+
+def record_file() -> Path | None:
+    return _path(name) if (name := os.environ.get("TIR_KERNELS_RECORD")) else None
+
+
+def may_compile() -> bool:
+    value = os.environ.get("TIR_KERNELS_JIT") or "1"
+    if value not in ("0", "1"):
+        raise ValueError(f"TIR_KERNELS_JIT is {value!r}, but must be 0 or 1")
+    return value == "1"
+
+
+def forced_arch() -> str | None:
+    value = os.environ.get("TIR_KERNELS_ARCH") or None
+    if value is not None and value not in ARCHS:
+        raise ValueError(f"TIR_KERNELS_ARCH is {value!r}, but there are schedules only for {', '.join(ARCHS)}")
+    return value

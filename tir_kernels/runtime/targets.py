@@ -1,0 +1,53 @@
+"""A target is where kernels run. It chooses a spec's kernel for its card, and loads it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import tvm_ffi
+
+from tir_kernels.compiler.link import ARCHS
+from tir_kernels.runtime import choice, modules, settings
+from tir_kernels.specs import CPU, Card, Kernel, Spec
+
+Function = Callable[..., object]
+
+
+@dataclass(frozen=True)
+class Target:
+    card: Card
+    arch: str
+
+    def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
+        return choice.choose(spec, sizes, self.card, self.arch)
+
+    def relatives(self, kernel: Kernel) -> list[Kernel]:
+        """What to build along with a missing kernel, so that no later change of sizes compiles anything."""
+        kernels = choice.family(kernel.spec, self.card, self.arch)
+        return kernels if self.arch != "cpu" and kernel in kernels else []
+
+    def load(self, kernel: Kernel) -> Function:
+        """tvm-ffi passes tensors by DLPack, and the launcher takes their device and PyTorch's current stream there."""
+        return tvm_ffi.load_module(modules.obtain(kernel, self.card, self.relatives(kernel)))["main"]
+
+
+def arch_for(card: Card) -> str:
+    """The newest instruction set that the card has and TIR_KERNELS_ARCH allows."""
+    forced = settings.forced_arch()
+    wanted = [forced] if forced else list(ARCHS)
+    if usable := [arch for arch in wanted if ARCHS[arch] <= card.capability]:
+        return usable[-1]
+    raise ValueError(
+        f"{card.name} has compute capability {card.capability / 10}, "
+        f"but the {wanted[0]} kernels need {ARCHS[wanted[0]] / 10} or later"
+    )
+
+
+def native_target(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return Target(CPU, "cpu")
+    if device.type != "cuda" or torch.version.hip:
+        raise ValueError(f"the tensors are on {device}, but tir-kernels runs only on NVIDIA GPUs and on the CPU")
+    properties = torch.cuda.get_device_properties(device)
+    card = Card(properties.name, 10 * properties.major + properties.minor, properties.multi_processor_count)
+    return Target(card, arch_for(card))
