@@ -1,4 +1,4 @@
-"""A built directory's manifest: a list of kernels (see `listing`) with one more table, of the modules built for them."""
+"""A built directory's manifest: a list of kernels (see `listing`) with one more table, of their modules."""
 
 from collections.abc import Iterable
 from pathlib import Path

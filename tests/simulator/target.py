@@ -1,0 +1,72 @@
+"""The targets that only tests use."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cache
+
+import torch
+
+from tests import CACHE
+from tests.simulator.emulator import Emulated
+from tir_kernels import runtime
+from tir_kernels.compiler.stages import emit_code
+from tir_kernels.compiler.store import Store
+from tir_kernels.specs import CARDS, Config, Kernel
+
+SOURCES = Store(CACHE / "sources")
+_emulated = cache(Emulated)
+
+
+def source_of(kernel):
+    """A kernel's CUDA, emitted once for each state of the compiler."""
+    if not SOURCES.has(kernel, ".cu"):
+        SOURCES.folder.mkdir(parents=True, exist_ok=True)
+        SOURCES.write(kernel, ".cu", emit_code(kernel))
+    return SOURCES.read(kernel, ".cu").decode()
+
+
+@dataclass(frozen=True)
+class Simulator(runtime.Target):
+    mutate: Callable[[str], str] = str
+
+    def load(self, kernel):
+        return _emulated(self.mutate(source_of(kernel)), self.card.shared_bytes)["main"]
+
+
+def simulated(card=CARDS["A100"], *, mutate=str):
+    """CPU tensors run the sm_80 kernels chosen for `card`. Each kernel's source passes through `mutate`."""
+    return runtime.using(Simulator(card, "sm_80", mutate))
+
+
+@dataclass(frozen=True)
+class Forced(runtime.Target):
+    inner: runtime.Target
+    config: Config
+    spec_type: type
+    used: list = field(compare=False)
+
+    def choose(self, spec, sizes):
+        if not (isinstance(spec, self.spec_type) and isinstance(self.config, spec.config_type)):
+            return self.inner.choose(spec, sizes)
+        self.used.append(Kernel(spec, self.config, self.arch))
+        return self.used[-1]
+
+    def load(self, kernel):
+        return self.inner.load(kernel)
+
+
+@contextmanager
+def forced(config, spec_type=object):
+    """On the simulator and the GPU, every spec (of `spec_type`) that takes this type of config gets this one.
+
+    Yields the kernels that were forced, and fails if there were none.
+    """
+    used = []
+    with ExitStack() as stack:
+        for name in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+            inner = runtime.target_of(torch.device(name))
+            if inner.arch != "cpu":
+                stack.enter_context(runtime.using(Forced(inner.card, inner.arch, inner, config, spec_type, used), name))
+        yield used
+    assert used, f"no kernel took {config}"
