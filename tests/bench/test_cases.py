@@ -1,0 +1,70 @@
+"""Each kind of case at a small size: its check passes, its contestants run, and the check can fail."""
+
+import pytest
+import torch
+
+import tir_kernels as tk
+from tir_kernels.bench import meters
+from tir_kernels.bench.cases import (
+    AttentionCase,
+    DecodeCase,
+    LayerCase,
+    LinearCase,
+    MatmulCase,
+    QuantizedCase,
+    RepackCase,
+)
+from tir_kernels.bench.runner import measure
+from tir_kernels.bench.suites import SUITES
+
+pytestmark = pytest.mark.devices("cpu", "cuda")
+
+PYTORCH = ("PyTorch",)
+CASES = [
+    (MatmulCase(72, 40, 136), "matmul"),
+    (MatmulCase(72, 40, 136, "TN"), "matmul"),
+    (MatmulCase(72, 40, 136, dtype=torch.float32), "matmul"),
+    (LinearCase(72, 40, 136, "gelu"), "linear"),
+    (AttentionCase(1, 2, 80, 64, bias=True, peers=PYTORCH), "scaled_dot_product_attention"),
+    (AttentionCase(1, 2, 80, 64, causal=True, backward=True, peers=PYTORCH), "scaled_dot_product_attention"),
+    (AttentionCase(1, 2, 80, 64, causal=True, window=16, peers=("our causal",)), "attention"),
+    (DecodeCase(2, 80, heads=4, key_heads=2, dim=64, peers=PYTORCH), "kvcache_attention"),
+    (QuantizedCase(3, 32, 256, peers=("F.linear", "tk.linear")), "quantized_linear"),
+]
+
+
+def label(value):
+    return getattr(value, "label", None)
+
+
+def timer(device):
+    return meters.GRAPH_TIME if device.type == "cuda" else meters.WALL_TIME
+
+
+@pytest.mark.parametrize("case", [*(case for case, _ in CASES), RepackCase(32, 256), LayerCase(32, 256)], ids=label)
+def test_case_passes_its_check_and_is_timed(device, case):
+    syncs = isinstance(case, RepackCase | LayerCase)
+    result, _ = measure(case, meters.WALL_TIME if syncs else timer(device), device)
+    assert (result.failure, result.refusals) == (None, {})
+    assert min(result.values.values()) > 0
+
+
+@pytest.mark.parametrize(("case", "operator"), CASES, ids=label)
+def test_wrong_operator_gets_no_ratio(device, monkeypatch, case, operator):
+    right = getattr(tk, operator)
+    monkeypatch.setattr(tk, operator, lambda *args, **kwargs: 1.05 * right(*args, **kwargs))
+    result, _ = measure(case, timer(device), device)
+    assert "times the tolerance" in result.failure
+    assert result.ratios == {}
+
+
+@pytest.mark.devices("cuda")
+def test_memory_meters_tell_scratch_from_results(device):
+    calls = [lambda: torch.ones(2**20, device=device)[: 2**18].clone()]
+    assert (meters.peak_memory(calls)(), meters.kept_memory(calls)()) == (5, 1)
+
+
+@pytest.mark.parametrize("suite", SUITES.values(), ids=SUITES)
+def test_every_case_of_a_suite_has_its_own_label_and_counts_in_a_figure(suite):
+    assert len({case.label for case in suite.cases}) == len(suite.cases)
+    assert {case for cases in suite.groups.values() for case in cases} == set(suite.cases)

@@ -1,0 +1,1 @@
+"""How right and how fast the public operators are: references, cases, meters, suites and their reports."""

@@ -1,0 +1,20 @@
+"""What is measured: the inputs, the contestants and the check of one shape. Nothing here reads a clock."""
+
+from tir_kernels.bench.cases.attention import AttentionCase, DecodeCase
+from tir_kernels.bench.cases.contest import Calls, Case, Contest
+from tir_kernels.bench.cases.products import LinearCase, MatmulCase
+from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
+
+__all__ = [
+    "AttentionCase",
+    "Calls",
+    "Case",
+    "Contest",
+    "DecodeCase",
+    "LayerCase",
+    "LinearCase",
+    "MatmulCase",
+    "QuantizedCase",
+    "RepackCase",
+    "WeightFormat",
+]

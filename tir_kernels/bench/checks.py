@@ -1,0 +1,98 @@
+"""Each operator on a small ragged input, forward and backward, against its float64 reference."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import tir_kernels as tk
+from tir_kernels.bench import reference
+from tir_kernels.bench.accuracy import errors
+from tir_kernels.bench.cases import WeightFormat
+
+Draw = Callable[..., Tensor]  # `torch.randn` on one device and in one dtype
+Errors = dict[str, float]
+
+
+def leaves(randn: Draw, *shapes: tuple[int, ...]) -> list[Tensor]:
+    return [randn(shape, requires_grad=True) for shape in shapes]
+
+
+def integers(values: list, like: Tensor) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device=like.device)
+
+
+def matmul(randn: Draw) -> Errors:
+    return errors(tk.matmul, torch.matmul, *leaves(randn, (2, 136, 200), (2, 200, 72)))
+
+
+def linear(randn: Draw) -> Errors:
+    return errors(tk.linear, reference.linear, *leaves(randn, (136, 200), (72, 200), (72,)), activation="gelu")
+
+
+def addmm(randn: Draw) -> Errors:
+    return errors(tk.addmm, torch.addmm, *leaves(randn, (136, 72), (136, 200), (200, 72)), beta=0.5, alpha=2.0)
+
+
+def scaled_dot_product_attention(randn: Draw) -> Errors:
+    ours = partial(tk.scaled_dot_product_attention, is_causal=True)
+    inputs = leaves(randn, *[(2, 2, 141, 64)] * 3)
+    return errors(ours, lambda *qkv: reference.attention(*qkv, causal="top_left")[0], *inputs)
+
+
+def attention(randn: Draw) -> Errors:
+    *inputs, mask, sinks = leaves(randn, (2, 8, 141, 64), (2, 2, 203, 64), (2, 2, 203, 64), (141, 203), (8,))
+    options = {"mask": mask, "causal": "bottom_right", "window": (100, 0), "softcap": 5.0, "sinks": sinks}
+    return errors(partial(tk.attention, return_lse=True), reference.attention, *inputs, **options)
+
+
+def varlen_attention(randn: Draw) -> Errors:
+    inputs = leaves(randn, *[(200, 2, 64)] * 3)
+    offsets = integers([0, 33, 170, 200], inputs[0])
+    ours = partial(tk.varlen_attention, max_seqlen_q=137, max_seqlen_k=137, return_lse=True)
+    return errors(ours, reference.varlen_attention, *inputs, offsets, offsets, causal="top_left")
+
+
+def kvcache_attention(randn: Draw) -> Errors:
+    query, keys, values = randn(2, 8, 1, 64), randn(6, 2, 64, 64), randn(6, 2, 64, 64)
+    lengths, table = integers([150, 77], query), integers([[4, 0, 3], [1, 5, 2]], query)
+    ours = partial(tk.kvcache_attention, return_lse=True)
+    return errors(ours, reference.kvcache_attention, query, keys, values, lengths, block_table=table)
+
+
+def merge_attention(randn: Draw) -> Errors:
+    outputs, lses = randn(3, 2, 4, 37, 64), randn(3, 2, 4, 37).float()
+    return errors(lambda *parts: tk.merge_attention(*map(list, parts)), reference.merge_attention, outputs, lses)
+
+
+def quantized_linear(randn: Draw) -> Errors:
+    x, bias = leaves(randn, (5, 400), (72,))
+    form = WeightFormat(dtype=x.dtype)
+    codes = form.draw(72, 400, x.device)
+    packed, exact = form.pack(codes), form.dequantize(codes)
+    return errors(lambda x, b: tk.quantized_linear(x, packed, b), lambda x, b: F.linear(x, exact.to(x), b), x, bias)
+
+
+CHECKS: dict[str, Callable[[Draw], Errors]] = {
+    check.__name__: check
+    for check in (
+        matmul,
+        linear,
+        addmm,
+        scaled_dot_product_attention,
+        attention,
+        varlen_attention,
+        kvcache_attention,
+        merge_attention,
+        quantized_linear,
+    )
+}
+NO_FLOAT32 = {"quantized_linear"}
+
+
+def check_operator(name: str, device: torch.device, dtype: torch.dtype) -> Errors:
+    """The error of each output and gradient, over the tolerance."""
+    torch.manual_seed(0)
+    return CHECKS[name](partial(torch.randn, device=device, dtype=dtype))

@@ -1,0 +1,113 @@
+"""The suites: which cases, measured how, and grouped into which figures."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tir_kernels.bench import meters
+from tir_kernels.bench.cases import (
+    AttentionCase,
+    Case,
+    DecodeCase,
+    LayerCase,
+    LinearCase,
+    MatmulCase,
+    QuantizedCase,
+    RepackCase,
+    WeightFormat,
+)
+from tir_kernels.bench.meters import Meter
+
+
+@dataclass(frozen=True)
+class Suite:
+    title: str
+    cases: list[Case]  # in the order in which they run
+    groups: dict[str, list[Case]]  # each gives one figure against each peer
+    meter: Meter = meters.GRAPH_TIME
+
+
+def whole(title: str, cases: list, meter: Meter = meters.GRAPH_TIME) -> Suite:
+    return Suite(title, cases, {"all": cases}, meter)
+
+
+def grouped(title: str, groups: dict[str, list], meter: Meter = meters.GRAPH_TIME) -> Suite:
+    return Suite(title, list(dict.fromkeys(case for cases in groups.values() for case in cases)), groups, meter)
+
+
+GEMM = [(1024, 1024, 1024), (4096, 4096, 4096), (8192, 8192, 8192), (2048, 14336, 4096)]
+GEMM_ODD = [(4097, 4097, 4097), (4104, 4104, 4104), (16, 4096, 4096), (128, 128, 65536)]
+GEMM_FP32 = MatmulCase(4096, 4096, 4096, dtype=torch.float32)
+LONG_ATTENTION = [AttentionCase(4, 2048 // dim, 4096, dim, causal) for dim in (64, 128) for causal in (False, True)]
+ATTENTION = [*LONG_ATTENTION, AttentionCase(4, 8, 4096, 256), AttentionCase(32, 16, 512, 64)]
+LAYERS = [(4096, 4096), (14336, 4096), (8192, 28672)]  # N, K
+
+
+def attention(title: str, *, backward: bool) -> Suite:
+    groups = {"all": ATTENTION, "S4096 D64 and D128": LONG_ATTENTION}
+    return grouped(title, {name: [replace(c, backward=backward) for c in cases] for name, cases in groups.items()})
+
+
+def both_passes(title: str, *cases: AttentionCase, meter: Meter = meters.GRAPH_TIME) -> Suite:
+    return grouped(title, {"forward": list(cases), "backward": [replace(c, backward=True) for c in cases]}, meter)
+
+
+def quantized(title: str, form: WeightFormat, peers_by_rows: dict[int, tuple[str, ...]]) -> Suite:
+    """Runs layer by layer, so that each weight is made once. `F.linear` in float16 is always a peer."""
+    cases = [QuantizedCase(m, n, k, form, ("F.linear", *more)) for n, k in LAYERS for m, more in peers_by_rows.items()]
+    return Suite(title, list(cases), {f"M={m}": [case for case in cases if case.m == m] for m in peers_by_rows})
+
+
+SUITES = {
+    "gemm": whole("float16 products in a linear layer's layout", [MatmulCase(*shape) for shape in GEMM]),
+    "gemm-transposes": grouped(
+        "the other three layouts; a linear layer's is NT",
+        {layout: [MatmulCase(*shape, layout) for shape in GEMM] for layout in ("NN", "TN", "TT")},
+    ),
+    "gemm-odd": whole("unaligned, skinny and deep products", [MatmulCase(*shape) for shape in GEMM_ODD]),
+    "gemm-fp32": grouped("float32 products", {"full precision": [GEMM_FP32], "TF32": [replace(GEMM_FP32, tf32=True)]}),
+    "gemm-autocast": whole("float32 operands under autocast", [MatmulCase(4096, 4096, 4096, autocast=True)]),
+    "linear-gelu": whole(
+        "linear, bias and GELU fused, against PyTorch's two calls",
+        [LinearCase(2048, 14336, 4096, "gelu"), LinearCase(8192, 3072, 768, "gelu")],
+    ),
+    "attention": attention("attention forward", backward=False),
+    "attention-backward": attention("attention's backward pass alone", backward=True),
+    "attention-bias": both_passes(
+        "attention with an additive mask", AttentionCase(4, 16, 4096, 128, bias=True, peers=("efficient", "cuDNN"))
+    ),
+    "attention-fp32": both_passes(
+        "float32 attention", AttentionCase(4, 16, 2048, 64, dtype=torch.float32, peers=("efficient",))
+    ),
+    "attention-window": whole(
+        "a sliding window, against our own causal attention",
+        [AttentionCase(1, 16, 16384, 128, causal=True, window=512, peers=("our causal",))],
+    ),
+    "attention-memory": both_passes(
+        "attention's peak memory beyond its inputs",
+        *(AttentionCase(1, 4, length, 128, peers=("flash",)) for length in (8192, 81920)),
+        meter=meters.PEAK_MEMORY,
+    ),
+    "decode": whole("one token, 32 query heads on 8 key heads, D128", [DecodeCase(1, 8192), DecodeCase(32, 4096)]),
+    "quantized": quantized(
+        "4 bits in groups of 128",
+        WeightFormat(),
+        {1: ("int4pack",), 16: ("int4pack",), 64: (), 256: (), 2048: ("tk.linear",)},
+    ),
+    "quantized-zeros": quantized("4 bits with zero points", WeightFormat(zero_points=True), {1: (), 16: ()}),
+    "quantized-bf16": quantized("4 bits by bfloat16", WeightFormat(dtype=torch.bfloat16), {1: (), 16: ()}),
+    "quantized-8bit": quantized("8 bits in groups of 128", WeightFormat(bits=8), {1: (), 16: ()}),
+    "quantized-repack": whole("from plain codes to the kernels' layout", [RepackCase(4096, 14336)], meters.WALL_TIME),
+    "quantized-memory": whole("what a 4-bit layer keeps allocated", [LayerCase(14336, 4096)], meters.KEPT_MEMORY),
+    "host": whole(
+        "the host's time for a small eager call",
+        [
+            MatmulCase(128, 128, 128),
+            LinearCase(128, 128, 128),
+            AttentionCase(1, 2, 128, 64, peers=("PyTorch",)),
+            DecodeCase(1, 256, peers=("PyTorch",)),
+            QuantizedCase(1, 256, 256),
+        ],
+        meters.HOST_TIME,
+    ),
+}
