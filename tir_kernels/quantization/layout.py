@@ -1,0 +1,95 @@
+"""To and from the kernels' layout.
+
+`specs.packing.locate` only reorders the digits of n and k, so it is one permutation of a view, with no index tensor.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tir_kernels.quantization.fields import join_fields, split_fields
+from tir_kernels.quantization.plain import Plain, ceil_div, group_count
+from tir_kernels.specs.packing import TILE_OUTPUTS, TILE_WORDS, tile_depth
+
+# The digits of n, then those of k, most significant first; and the same digits in the order of the stored address.
+_PLAIN = ("n_tile", "n_half", "n_lane", "k_tile", "k_half", "k_field", "k_lane", "k_odd")
+_STORED = ("k_tile", "n_tile", "n_lane", "k_lane", "k_half", "n_half", "k_odd", "k_field")
+
+TENSORS = ("words", "scales", "zeros", "permutation")
+
+
+class Packed(NamedTuple):
+    words: Tensor  # int32, as `specs.packing` says
+    scales: Tensor  # [G, N padded to whole tiles]
+    zeros: Tensor | None  # uint8, as the scales
+    permutation: Tensor | None  # as in `Plain`
+    out_features: int
+    in_features: int
+    bits: int
+    group_size: int | None
+
+    def to(self, device: torch.device | str | int, copy: bool = False) -> "Packed":
+        held = {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
+        return self._replace(**{name: tensor.to(device, copy=copy) for name, tensor in held.items()})
+
+
+def blank(
+    out_features: int,
+    in_features: int,
+    bits: int,
+    group_size: int | None,
+    device: torch.device | str | int | None,
+    dtype: torch.dtype,
+) -> Packed:
+    """A weight of zeros."""
+    n_tiles, k_tiles = ceil_div(out_features, TILE_OUTPUTS), ceil_div(in_features, tile_depth(bits))
+    words = torch.zeros(k_tiles, n_tiles * TILE_WORDS, dtype=torch.int32, device=device)
+    scales = words.new_zeros(group_count(in_features, group_size), n_tiles * TILE_OUTPUTS, dtype=dtype)
+    return Packed(words, scales, None, None, out_features, in_features, bits, group_size)
+
+
+def pack(plain: Plain) -> Packed:
+    """The result shares no memory with `plain`."""
+    codes, bits = plain.codes, plain.bits
+    out_features, in_features = codes.shape
+    packed = blank(out_features, in_features, bits, plain.group_size, codes.device, plain.scales.dtype)
+
+    padding = (0, -in_features % tile_depth(bits), 0, -out_features % TILE_OUTPUTS)
+    digits = _reorder(F.pad(codes, padding) if any(padding) else codes, _PLAIN, _STORED, packed)
+    octets = join_fields(digits, bits)
+    packed.words.unsqueeze(-1).view(torch.uint8).view(octets.shape).copy_(octets)
+
+    packed.scales[:, :out_features] = plain.scales.detach().T
+    if plain.zeros is not None:
+        zeros = torch.zeros_like(packed.scales, dtype=torch.uint8)
+        zeros[:, :out_features] = plain.zeros.T
+        packed = packed._replace(zeros=zeros)
+    if plain.permutation is not None:
+        packed = packed._replace(permutation=plain.permutation.to(torch.int32, copy=True))
+    return packed
+
+
+def unpack(packed: Packed) -> Plain:
+    """The result may hold views of `packed`."""
+    outputs = slice(packed.out_features)
+    digits = _reorder(split_fields(packed.words, packed.bits), _STORED, _PLAIN, packed)
+    codes = digits.flatten(_PLAIN.index("k_tile")).flatten(0, -2)[outputs, : packed.in_features]
+    zeros = None if packed.zeros is None else packed.zeros.T[outputs]
+    return Plain(codes, packed.scales.T[outputs], zeros, packed.permutation, packed.bits, packed.group_size)
+
+
+def _reorder(codes: Tensor, source: tuple[str, ...], target: tuple[str, ...], packed: Packed) -> Tensor:
+    sizes = {
+        "n_tile": packed.words.shape[1] // TILE_WORDS,
+        "n_half": 2,
+        "n_lane": 8,
+        "k_tile": packed.words.shape[0],
+        "k_half": 2,
+        "k_field": 16 // packed.bits,
+        "k_lane": 4,
+        "k_odd": 2,
+    }
+    digits = codes.reshape([sizes[digit] for digit in source])
+    return digits.permute([source.index(digit) for digit in target]).contiguous()

@@ -1,0 +1,171 @@
+"""The public face of a quantized weight, and the product with one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tir_kernels.ops.quantized import packed_linear
+from tir_kernels.quantization import checkpoints
+from tir_kernels.quantization.layout import Packed, pack, unpack
+from tir_kernels.quantization.plain import Plain, dequantize, read_codes
+from tir_kernels.quantization.rounding import round_to_nearest
+from tir_kernels.quantization.state import read_state, write_state
+
+
+class QuantizedWeight:
+    """An [N, K] weight of 4- or 8-bit codes, each standing for (code - zero) * scale.
+
+    Get one from `quantize` or a `from_*` method: the constructor is private.
+    """
+
+    def __init__(self, _packed: Packed, _dtype: torch.dtype) -> None:
+        self._packed = _packed
+        self._dtype = _dtype
+
+    @classmethod
+    def _from_plain(cls, plain: Plain) -> "QuantizedWeight":
+        return cls(pack(plain), plain.scales.dtype)
+
+    @classmethod
+    def from_codes(
+        cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, bits: int, group_size: int | None
+    ) -> "QuantizedWeight":
+        """From uint8 `codes[N, K]`, `scales[N, G]` and uint8 `zeros[N, G]`. No zeros means 2 ** (bits - 1)."""
+        return cls._from_plain(read_codes(codes, scales, zeros, bits, group_size))
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None,
+        version: int = 1,
+    ) -> "QuantizedWeight":
+        """From a GPTQ layer, with or without act-order. `version` is 2 where `checkpoint_format` is "gptq_v2"."""
+        return cls._from_plain(checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, group_size, version))
+
+    @classmethod
+    def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None) -> "QuantizedWeight":
+        """From a 4-bit AWQ layer whose `version` is "gemm"."""
+        return cls._from_plain(checkpoints.read_awq(qweight, qzeros, scales, group_size))
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: Tensor,
+        weight_scale: Tensor,
+        weight_shape: Tensor | Sequence[int],
+        weight_zero_point: Tensor | None = None,
+        *,
+        bits: int = 4,
+        group_size: int | None,
+        weight_g_idx: Tensor | None = None,
+    ) -> "QuantizedWeight":
+        """From a compressed-tensors layer in the "pack-quantized" format."""
+        plain = checkpoints.read_compressed_tensors(
+            weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx, bits, group_size
+        )
+        return cls._from_plain(plain)
+
+    @classmethod
+    def from_mixed_dtypes(cls, weight: Tensor, scale: Tensor) -> "QuantizedWeight":
+        """From the reordered weight and the scale that `torch._mixed_dtypes_linear` takes."""
+        return cls._from_plain(checkpoints.read_mixed_dtypes(weight, scale))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self._packed.out_features, self._packed.in_features))
+
+    @property
+    def bits(self) -> int:
+        return self._packed.bits
+
+    @property
+    def group_size(self) -> int | None:
+        return self._packed.group_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.words.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the weight that this stands for: that of its scales, or of the layer that holds it."""
+        return self._dtype
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The [N, K] matrix (code - zero) * scale, in `dtype` or else the weight's own."""
+        dtype = self._dtype if dtype is None else dtype
+        if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+            raise TypeError(f"dtype is {dtype!r}; it must be a floating-point dtype")
+        return dequantize(unpack(self._packed), dtype)
+
+    def to(self, device: torch.device | str | int) -> "QuantizedWeight":
+        """This weight on `device`."""
+        if not isinstance(device, torch.device | str | int):
+            raise TypeError(f"device is {device!r}; it must be a device, as a quantized weight cannot be cast")
+        return type(self)(self._packed.to(device), self._dtype)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # For modules that read a child's `.weight`: F.linear takes this one, and the fused paths of PyTorch's
+        # transformer layers stand aside for any argument that has this method.
+        return quantized_linear(*args, **(kwargs or {})) if func is F.linear else NotImplemented
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle may outlive the kernels' layout.
+        return {"state": write_state(unpack(self._packed)), "dtype": self._dtype}
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._packed, self._dtype = pack(read_state(pickled["state"])), pickled["dtype"]
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedWeight(shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
+            f"dtype={self.dtype}, device='{self.device}')"
+        )
+
+
+def quantize(weight: Tensor, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = True) -> QuantizedWeight:
+    """Round `weight[N, K]` to the nearest codes, with a scale for each `group_size` inputs of an output.
+
+    A `group_size` of None gives one scale an output. `symmetric=False` gives each scale a zero point.
+    """
+    return QuantizedWeight._from_plain(round_to_nearest(weight, bits, group_size, symmetric))
+
+
+def quantized_linear(
+    input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, activation: str | None = None
+) -> Tensor:
+    """activation(input @ weight.dequantize().T + bias), differentiable in `input` and `bias`."""
+    if not isinstance(weight, QuantizedWeight):
+        raise TypeError(f"weight is a {type(weight).__name__}; it must be a QuantizedWeight, as `quantize` returns")
+    if not isinstance(input, Tensor):
+        raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
+    words, scales, zeros, permutation, out_features, in_features, bits, group_size = weight._packed
+    if input.ndim == 0 or input.shape[-1] != in_features:
+        raise ValueError(f"input has shape {list(input.shape)}; it must be [..., {in_features}], the weight's K")
+    if input.device != words.device:
+        raise ValueError(f"input is on device {input.device} and weight on {words.device}; they must be on the same")
+    if permutation is not None:
+        input = input.index_select(-1, permutation)
+    return packed_linear(
+        input,
+        words,
+        scales,
+        zeros,
+        bias,
+        out_features=out_features,
+        bits=bits,
+        group_size=group_size,
+        activation=activation,
+    )
