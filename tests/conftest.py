@@ -8,6 +8,7 @@ import torch
 
 from tests import CACHE
 from tests.simulator import simulated
+from tir_kernels import runtime
 
 DEVICES = ("cpu", "simulator", "cuda")
 
@@ -36,3 +37,14 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    """An empty cache and none of the other variables, here and in child processes. Yields the cache's root."""
+    for name in [name for name in os.environ if name.startswith("TIR_KERNELS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TIR_KERNELS_CACHE", str(tmp_path / "cache"))
+    runtime.forget()
+    yield tmp_path / "cache"
+    runtime.forget()

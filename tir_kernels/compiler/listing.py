@@ -49,7 +49,7 @@ def record_from_json(kind: type[Record], values: dict[str, Any]) -> Record:
         _check(name, value, annotations[name])
     if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in values]:
         raise ValueError(f"{kind.__name__} needs {', '.join(missing)}")
-    return kind(**values)  # type: ignore[return-value]
+    return kind(**values)
 
 
 def spec_from_json(row: object) -> Spec:
@@ -71,8 +71,10 @@ def read_document(path: Path) -> dict[str, Any]:
         document = json.loads(path.read_bytes())  # given bytes, json knows UTF-8, UTF-16 and their marks
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
-    if not isinstance(document, dict) or type(document.get("version")) is not int or document["version"] < 1:
+    if not isinstance(document, dict) or "version" not in document:
         raise ValueError(f'{path} is not a list of kernels, which reads {{"version": {VERSION}, "specs": [...]}}')
+    if type(document["version"]) is not int or document["version"] < 1:
+        raise ValueError(f"{path}: version is {json.dumps(document['version'])}, but must be a whole number from 1")
     if document["version"] > VERSION:
         raise ValueError(
             f"{path} has version {document['version']}, and this release reads up to {VERSION}: upgrade tir-kernels"

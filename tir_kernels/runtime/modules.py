@@ -18,17 +18,20 @@ from tir_kernels.specs import Card, Kernel
 logger = logging.getLogger("tir_kernels")
 
 
-def find(kernel: Kernel) -> Path | None:
-    stores = [*settings.built_directories(), settings.cache()]
+def _first(kernel: Kernel, stores: list[Store]) -> Path | None:
     return next((store.path(kernel) for store in stores if store.folder.is_dir() and store.has(kernel)), None)
+
+
+def find(kernel: Kernel) -> Path | None:
+    return _first(kernel, [*settings.built_directories(), settings.cache()])
 
 
 def obtain(kernel: Kernel, card: Card, relatives: Iterable[Kernel] = ()) -> Path:
     """The path of a sound module. A miss also builds those of `relatives` that are missing."""
-    path, cache = find(kernel), settings.cache()
-    if path is not None and path != cache.path(kernel):
+    if path := _first(kernel, settings.built_directories()):
         return path
-    faults = advice.faults(kernel, card)
+    cache = settings.cache()
+    path, faults = _first(kernel, [cache]), advice.faults(kernel, card)
     if path is None and not settings.may_compile():
         raise BuildError(advice.missing(kernel, card, "TIR_KERNELS_JIT=0 forbids compiling it", faults))
     for fault in faults:

@@ -4,8 +4,6 @@ import os
 import platform
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from tir_kernels.compiler.link import ARCHS
 from tir_kernels.compiler.store import Store, compiler_digest
 
@@ -15,6 +13,8 @@ def _path(text: str) -> Path:
 
 
 def cache_root() -> Path:
+    from platformdirs import user_cache_path  # here, so that a built directory runs without it
+
     return _path(os.environ.get("TIR_KERNELS_CACHE") or str(user_cache_path("tir-kernels")))
 
 

@@ -1,0 +1,58 @@
+import subprocess
+import tempfile
+
+import pytest
+import torch
+import tvm_ffi
+
+from tir_kernels.compiler import toolkit
+from tir_kernels.compiler.link import link_cuda
+from tir_kernels.compiler.toolkit import BuildError
+
+# The launcher's side, as TVM writes it.
+SOURCE = """
+#include <tvm/ffi/extra/cuda/device_guard.h>
+#include <tvm/ffi/function.h>
+extern "C" __global__ void nothing() {}
+extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_main(void*, TVMFFIAny* args, int, void*) {
+  TVM_FFI_SAFE_CALL_BEGIN();
+  tvm::ffi::CUDADeviceGuard guard(args[0].v_int64);
+  return 0;
+  TVM_FFI_SAFE_CALL_END();
+}
+"""
+
+
+def test_module_is_small_needs_no_tvm_and_reports_a_bad_device(tmp_path, monkeypatch):
+    awkward = tmp_path / "a b, $(touch ran)"
+    awkward.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(awkward))
+    monkeypatch.setenv("TMPDIR", str(awkward))
+    path = tmp_path / "module.so"
+    path.write_bytes(link_cuda(SOURCE, capabilities=[90, 999]))
+
+    assert not list(tmp_path.rglob("ran"))
+    assert path.stat().st_size < 64 * 1024
+    assert b"-arch sm_90" in path.read_bytes()
+    needed = subprocess.check_output(["readelf", "-d", path], text=True)
+    assert "[libtvm_ffi.so]" in needed and needed.count("[libtvm") == 1
+    with pytest.raises(RuntimeError, match=r"device|driver"):
+        tvm_ffi.load_module(path)["main"](torch.cuda.device_count())
+
+
+def test_compiler_error_is_passed_on():
+    with pytest.raises(BuildError, match="no_such_type"):
+        link_cuda("no_such_type x;")
+
+
+def test_cuda_home_serves_when_pip_has_no_nvcc(tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin" / "nvcc").touch(mode=0o755)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(toolkit.metadata, "distributions", lambda name: [])
+    assert toolkit.find_toolkit.__wrapped__().nvcc == tmp_path / "bin" / "nvcc"
+
+
+def test_missing_compiler_is_named():
+    with pytest.raises(BuildError, match="no-such-compiler is not installed"):
+        toolkit.run(["no-such-compiler"])
