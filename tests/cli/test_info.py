@@ -1,0 +1,47 @@
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import tir_kernels as tk
+from tests.simulator import simulated
+from tests.simulator.target import Simulator
+from tir_kernels.cli import app
+from tir_kernels.specs import CARDS
+
+
+def run(*arguments, status=0):
+    result = CliRunner().invoke(app, ["info", *arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def test_describes_the_installation(cold):
+    output = run()
+    assert torch.__version__.split("+")[0] in output
+    assert "bin/nvcc" in output and f"{cold}/" in output
+
+
+def test_names_the_kernel_that_the_call_runs(cold, monkeypatch):
+    output, loaded, load = run("linear", "3x64", "40x64", "--card=A10"), [], Simulator.load
+    monkeypatch.setattr(Simulator, "load", lambda self, kernel: loaded.append(kernel) or load(self, kernel))
+    with simulated(CARDS["A10"]):
+        tk.linear(torch.ones(3, 64).half(), torch.ones(40, 64).half())
+    assert loaded and all(f"{kernel}\n    not built" in output for kernel in loaded)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "spec"),
+    [
+        (["matmul", "8192x8192", "8192x8192"], "Gemm(dtype=float16, b_transposed=True)"),
+        (["attention", "4x32x512x128", "4x8x4096x128", "--causal"], "Attention(dtype=float16, head_dim=128"),
+        (["quantized_linear", "1x256", "64x256"], "QuantizedMatmul(dtype=float16"),
+    ],
+)
+def test_tracing_builds_nothing(arguments, spec, cold):
+    assert spec in run(*arguments, "--card=H100")
+    assert not cold.exists()
+
+
+@pytest.mark.parametrize("shapes", [[], ["3,4", "4x4"], ["3x4", "4x5"]])
+def test_bad_shapes_end_in_a_message(shapes):
+    assert "Error: " in run("linear", *shapes, status=1)

@@ -1,0 +1,37 @@
+"""What `build` and `info` read and refuse alike."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+import typer
+
+from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.specs import CARDS, Card
+
+CARD_HELP = f"{', '.join(CARDS)}, or NAME:CAPABILITY:MULTIPROCESSORS such as 'RTX 4090:89:128'."
+
+
+class Dtype(StrEnum):
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+    float32 = "float32"
+
+
+def parse_card(text: str) -> Card:
+    if text.upper() in CARDS:
+        return CARDS[text.upper()]
+    if described := re.fullmatch(r"(.+):([1-9]\d+):([1-9]\d*)", text):
+        return Card(described[1], int(described[2]), int(described[3]))
+    raise ValueError(f"--card is {text!r}, but must be one of {CARD_HELP}")
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """Bad input ends in its message, unfolded so that a command in it can be copied, and with no traceback."""
+    try:
+        yield
+    except (BuildError, NotImplementedError, OSError, TypeError, ValueError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(1) from None
