@@ -1,1 +1,25 @@
-"""TensorIR kernels for PyTorch."""
+"""GEMM, fused attention and weight-only quantized matmul for PyTorch, as TensorIR definitions and Python schedules."""
+
+from tir_kernels.ops.attention.entries import attention, kvcache_attention, varlen_attention
+from tir_kernels.ops.attention.merge import merge_attention
+from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
+from tir_kernels.ops.products import addmm, linear, matmul
+from tir_kernels.quantization import QuantizedWeight, QuantLinear, quantize, quantize_model, quantized_linear
+from tir_kernels.version import __version__
+
+__all__ = [
+    "QuantLinear",
+    "QuantizedWeight",
+    "__version__",
+    "addmm",
+    "attention",
+    "kvcache_attention",
+    "linear",
+    "matmul",
+    "merge_attention",
+    "quantize",
+    "quantize_model",
+    "quantized_linear",
+    "scaled_dot_product_attention",
+    "varlen_attention",
+]

@@ -72,12 +72,12 @@ def emitted(cold, monkeypatch):
 def test_miss_on_a_gpu_builds_the_family_once(emitted):
     target = Target(CARDS["A100"], "sm_80")
     kernels = family(Gemm("float16"), target.card, target.arch)
-    modules.obtain(kernels[0], target.card, target.relatives(kernels[0]))
+    modules.obtain(kernels[0], target.card, target.relatives(kernels[0], kernels[0].spec))
     assert len(kernels) > 1 and set(emitted) == set(kernels)
 
     modules.find(kernels[1]).unlink()
     for kernel in kernels:
-        modules.obtain(kernel, target.card, target.relatives(kernel))
+        modules.obtain(kernel, target.card, target.relatives(kernel, kernel.spec))
     assert emitted[len(set(kernels)) :] == [kernels[1]]
 
 

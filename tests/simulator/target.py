@@ -30,7 +30,7 @@ def source_of(kernel):
 class Simulator(runtime.Target):
     mutate: Callable[[str], str] = str
 
-    def load(self, kernel):
+    def load(self, kernel, spec):
         return _emulated(self.mutate(source_of(kernel)), self.card.shared_bytes)["main"]
 
 
@@ -52,8 +52,8 @@ class Forced(runtime.Target):
         self.used.append(Kernel(spec, self.config, self.arch))
         return self.used[-1]
 
-    def load(self, kernel):
-        return self.inner.load(kernel)
+    def load(self, kernel, spec):
+        return self.inner.load(kernel, spec)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 Operator = Callable[..., Tensor | tuple[Tensor, ...]]
+Errors = dict[str, float]
 
 
 def largest(x: Tensor) -> float:
@@ -45,14 +46,19 @@ def evaluate(operator: Operator, inputs: Sequence[Any], options: dict[str, Any])
         # Normal values that every dtype holds exactly, so that all three evaluations get the same ones.
         generator = torch.Generator().manual_seed(1)
         upstream = [torch.randn(y.shape, generator=generator).half().bfloat16().to(y) for y in outputs]
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream)
+        roots, seeds = zip(*((y, dy) for y, dy in zip(outputs, upstream, strict=True) if y.requires_grad), strict=True)
+        gradients = torch.autograd.grad(roots, list(leaves.values()), seeds)
         results |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return results
 
 
-def errors(operator: Operator, formula: Operator, *inputs: Any, **options: Any) -> dict[str, float]:
-    """The `error` of each output and gradient of `operator`, which takes the same arguments as `formula`."""
-    actual = evaluate(operator, inputs, options)
+def judge(actual: dict[str, Tensor], formula: Operator, inputs: Sequence[Any], options: dict[str, Any]) -> Errors:
+    """The `error` of each result that `evaluate` gave."""
     exact = evaluate(formula, [widen(x) for x in inputs], {name: widen(x) for name, x in options.items()})
     plain = evaluate(formula, inputs, options)
     return {name: error(actual[name], exact[name], plain[name]) for name in exact}
+
+
+def errors(operator: Operator, formula: Operator, *inputs: Any, **options: Any) -> Errors:
+    """The `error` of each output and gradient of `operator`, which takes the same arguments as `formula`."""
+    return judge(evaluate(operator, inputs, options), formula, inputs, options)

@@ -9,11 +9,10 @@ from torch import Tensor
 
 import tir_kernels as tk
 from tir_kernels.bench import reference
-from tir_kernels.bench.accuracy import errors
+from tir_kernels.bench.accuracy import Errors, errors
 from tir_kernels.bench.cases import WeightFormat
 
 Draw = Callable[..., Tensor]  # `torch.randn` on one device and in one dtype
-Errors = dict[str, float]
 
 
 def leaves(randn: Draw, *shapes: tuple[int, ...]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import torch
 import tir_kernels as tk
 from tir_kernels import runtime
 from tir_kernels.runtime.targets import Function
-from tir_kernels.specs import Kernel
+from tir_kernels.specs import Kernel, Spec
 
 Call = Callable[[], object]
 
@@ -18,7 +18,7 @@ Call = Callable[[], object]
 class Tracer(runtime.Target):
     launched: list[Kernel] = field(default_factory=list, compare=False)
 
-    def load(self, kernel: Kernel) -> Function:
+    def load(self, kernel: Kernel, spec: Spec) -> Function:
         return lambda *arguments: self.launched.append(kernel)
 
 

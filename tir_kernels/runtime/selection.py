@@ -34,8 +34,8 @@ def card_of(device: torch.device) -> Card:
 
 
 @cache
-def _launcher(target: Target, kernel: Kernel) -> Launcher:
-    return Launcher(kernel, kernel.config, target.load(kernel))
+def _launcher(target: Target, kernel: Kernel, spec: Spec) -> Launcher:
+    return Launcher(kernel, kernel.config, target.load(kernel, spec))
 
 
 @cache
@@ -48,7 +48,7 @@ def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher
     target = target_of(device)
     if path := settings.record_file():
         _record(path, spec)
-    return _launcher(target, target.choose(spec, sizes))
+    return _launcher(target, target.choose(spec, sizes), spec)
 
 
 def forget() -> None:

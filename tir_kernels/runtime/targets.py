@@ -21,14 +21,14 @@ class Target:
     def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
         return choice.choose(spec, sizes, self.card, self.arch)
 
-    def relatives(self, kernel: Kernel) -> list[Kernel]:
+    def relatives(self, kernel: Kernel, spec: Spec) -> list[Kernel]:
         """What to build along with a missing kernel, so that no later change of sizes compiles anything."""
-        kernels = choice.family(kernel.spec, self.card, self.arch)
+        kernels = choice.family(spec, self.card, self.arch)
         return kernels if self.arch != "cpu" and kernel in kernels else []
 
-    def load(self, kernel: Kernel) -> Function:
+    def load(self, kernel: Kernel, spec: Spec) -> Function:
         """tvm-ffi passes tensors by DLPack, and the launcher takes their device and PyTorch's current stream there."""
-        return tvm_ffi.load_module(modules.obtain(kernel, self.card, self.relatives(kernel)))["main"]
+        return tvm_ffi.load_module(modules.obtain(kernel, self.card, self.relatives(kernel, spec)))["main"]
 
 
 def arch_for(card: Card) -> str:

@@ -6,6 +6,7 @@ from tir_kernels.specs.attention import (
     AttentionConfig,
     BackwardConfig,
     Merge,
+    QueryGradient,
     RowStatistics,
     RowsConfig,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "Kernel",
     "Merge",
     "QuantizedMatmul",
+    "QueryGradient",
     "RowStatistics",
     "RowsConfig",
     "Spec",

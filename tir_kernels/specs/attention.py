@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import Config, Spec
+from tir_kernels.specs.kernel import BYTES, Config, Spec
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 1024)  # a head dimension takes the kernel of the next of these
+PAGE_ROWS = 16  # divides the size of a cache's pages
+SUM_TILE = 8  # the side of the tiles in which dq is summed
+PEAK, LOG2_SUM, DELTA = range(3)  # what the backward pass knows of a query
+ROW_FACTS = 4  # floats a query: one 16-byte copy
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,14 @@ class AttentionConfig(Config):
     stream_q: bool = False  # with `chunk`: Q is loaded again for each block of keys
     staged: bool = False  # each step is summed apart, then added
 
+    def shared_bytes(self, spec: "AttentionFeatures") -> int:
+        item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols
+        if self.chunk:
+            q = self.stages * self.rows * self.chunk if self.stream_q else q
+            return (q + 2 * self.stages * self.cols * self.chunk) * item + mask
+        stage = self.cols * (spec.head_dim + spec.value_dim) * item + mask
+        return max(q * item + self.stages * stage, 0 if self.split else self.rows * spec.value_dim * item)
+
 
 @dataclass(frozen=True)
 class BackwardConfig(Config):
@@ -40,8 +52,26 @@ class BackwardConfig(Config):
     stages: int = 2
     hold: bool = False  # the held side stays in registers
     group: int = 8
-    chunk: int = 0  # for wide heads: this many of their columns at a time
+    chunk: int = 0  # for wide heads: inner products take this many columns at a time
+    columns: int = 0  # with `chunk`: of a gradient, a thread block
     staged: bool = False
+
+    def width(self, head_dim: int) -> int:
+        return self.columns if self.chunk else head_dim
+
+    def shared_bytes(self, spec: "AttentionBackward") -> int:
+        item, scores, by_keys = BYTES[spec.dtype], self.rows * self.cols, spec.gradients not in ("q", "mask")
+        both, facts = spec.head_dim + spec.value_dim, (self.cols if by_keys else self.rows) * ROW_FACTS * 4
+        passed = (2 if self.warp_cols > 1 else spec.gradients == "qkv") * scores * item
+        small = spec.mask_bytes * scores + facts
+        if self.chunk:
+            products = 2 * self.stages * (self.rows + self.cols) * self.chunk
+            tiles = (products + (2 * self.cols + self.rows * (spec.gradients == "qkv")) * self.columns) * item + small
+        elif spec.gradients == "mask":
+            tiles = self.stages * ((self.rows + self.cols) * both * item + small)
+        else:
+            tiles = self.rows * both * item + self.stages * (self.cols * both * item + small)
+        return max(tiles + passed, scores * 4 if spec.gradients == "mask" else self.rows * self.columns * item)
 
 
 @dataclass(frozen=True)
@@ -56,6 +86,11 @@ class AttentionFeatures(Spec):
     softcap: bool = False
     dropout: bool = False
     tf32: bool = False  # float32 in one TF32 pass, not three
+
+    @property
+    def mask_bytes(self) -> int:
+        """Of shared memory, for each score."""
+        return BYTES[self.mask] if self.mask and not self.mask_by_row else 0
 
 
 @dataclass(frozen=True)
@@ -79,6 +114,14 @@ class RowStatistics(Spec):
     """What the backward pass needs to know of each query."""
 
     operator = "row_statistics"
+    config_type = RowsConfig
+
+
+@dataclass(frozen=True)
+class QueryGradient(Spec):
+    """dq, from the float32 sums that atomics made."""
+
+    operator = "query_gradient"
     config_type = RowsConfig
 
 

@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import ClassVar
 
 BYTES = {"bool": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+ROUNDING = 256  # bytes of shared memory that a kernel's small tiles may lose to alignment
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ Index = Any  # an int, a TensorIR expression or a tensor of integers
 
 TILE_OUTPUTS = 16
 TILE_WORDS = 128
+WORDS_AN_OUTPUT = TILE_WORDS // TILE_OUTPUTS
 
 
 def tile_depth(bits: int) -> int:

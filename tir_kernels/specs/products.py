@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tir_kernels.specs.attention import RowsConfig
-from tir_kernels.specs.kernel import Config, Spec
+from tir_kernels.specs.kernel import BYTES, ROUNDING, Config, Spec
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,17 @@ class GemmConfig(Config):
     @property
     def threads(self) -> int:
         return 32 * self.warp_rows * self.warp_cols * self.slices
+
+    def shared_bytes(self, spec: "Gemm | QuantizedMatmul") -> int:
+        item, sums = BYTES[spec.dtype], self.slices * self.rows * self.cols * 4
+        if isinstance(spec, Gemm):
+            stage = (self.rows + self.cols) * self.depth * item
+            sums = sums if self.slices > 1 or self.split else self.rows * self.cols * item
+        else:
+            spans = self.depth // min(spec.group_size or self.depth, self.depth)
+            factors = spans * (BYTES[spec.scale_dtype] + spec.zero_points)
+            stage = self.rows * self.depth * item + self.cols * (self.depth * spec.bits // 8 + factors)
+        return max(self.stages * self.slices * stage + ROUNDING, sums)
 
 
 @dataclass(frozen=True)

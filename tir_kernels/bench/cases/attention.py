@@ -26,7 +26,7 @@ CHECKED_SCORES = 4096 * 4096  # the reference covers the last head, or as many o
 def sdpa(peer: str) -> Callable[..., Tensor]:
     """One back end, or for "PyTorch" whichever it chooses."""
 
-    def forced(*inputs: Tensor, **options: Any) -> Tensor:
+    def forced(*inputs: Any, **options: Any) -> Tensor:
         with sdpa_kernel(BACKENDS[peer]):
             return F.scaled_dot_product_attention(*inputs, **options)
 

@@ -1,0 +1,1 @@
+"""How each definition runs on an architecture: recipes of `Schedule` primitives and loop annotations."""

@@ -1,0 +1,20 @@
+"""Schedules for Ampere's instructions: cp.async, ldmatrix and mma. They run on every later card."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm.s_tir import Schedule
+
+from tir_kernels.schedules.sm80 import attention, gemm, quantized, streams
+
+SCHEDULES: dict[str, Callable[[Schedule, Any, Any], None]] = {
+    "gemm": gemm.schedule,
+    "quantized_matmul": quantized.schedule,
+    "dequantize": quantized.schedule_dequantize,
+    "attention": attention.schedule,
+    "attention_backward": attention.schedule_backward,
+    "row_statistics": streams.schedule_in_fragments,
+    "query_gradient": streams.schedule_in_fragments,
+    "merge": streams.schedule_in_rows,
+    "sum_parts": streams.schedule_in_rows,
+}

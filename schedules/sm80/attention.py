@@ -1,0 +1,62 @@
+"""Attention: a thread block holds a tile of one side and scans the other, and each warp takes a band of its rows."""
+
+from tvm.s_tir import Schedule
+
+from tir_kernels.definitions.blocks import ADD, FOLD, LOAD, MAP, PRODUCT, STORE
+from tir_kernels.intrinsics.warp import SHARED
+from tir_kernels.schedules.memory import copy_in, pipeline
+from tir_kernels.schedules.roles import named, place_buffers, read_index, written
+from tir_kernels.schedules.sm80.steps import elementwise, hold, multiply, results
+from tir_kernels.schedules.threads import Warps, in_fragments, launch
+from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, BackwardConfig
+
+
+def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
+    warps = Warps(config.warps)
+    launch_by_heads(sch, config.group, reverse=True)  # under a causal mask the last tiles take longest
+    place_buffers(sch, shared=[] if config.split else results(sch))
+    for name in named(sch, LOAD):
+        copy_in(sch, name, warps)
+    if config.hold_q:
+        hold(sch, "keys", "q", warps)
+    others = named(sch, MAP, FOLD, STORE)
+    for name in named(sch, PRODUCT):
+        multiply(sch, name, warps, spec.tf32)
+    elementwise(sch, others, warps)
+    pipeline(sch, config.stages)
+
+
+def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
+    warps = Warps(config.warp_rows, config.warp_cols)
+    launch_by_heads(sch, config.group, reverse=spec.gradients == "q")
+    # Where warps share a row of the scores, each needs the others' weights for the products that follow.
+    place_buffers(sch, shared=[*results(sch), *(("p", "ds") if config.warp_cols > 1 else ())])
+    for name in named(sch, LOAD):
+        copy_in(sch, name, warps)
+    if config.hold:
+        scan, tiles = ("keys", "qo") if spec.gradients == "q" else ("heads", "k" if spec.gradients == "v" else "kv")
+        for tile in tiles:
+            hold(sch, scan, tile, warps)
+    others, products = named(sch, MAP, FOLD, STORE), named(sch, PRODUCT)
+    if spec.gradients == "qkv":
+        products.remove("dq")
+        add_query_gradient(sch, spec, config, warps)
+    for name in products:
+        multiply(sch, name, warps, spec.tf32)
+    elementwise(sch, others, warps)
+    pipeline(sch, config.stages)
+
+
+def add_query_gradient(sch: Schedule, spec: AttentionBackward, config: BackwardConfig, warps: Warps) -> None:
+    """dq sums over the keys, which are spread over the warps. So dS passes through shared memory to another grid."""
+    if config.warp_cols == 1:
+        spill = sch.cache_read("dq", read_index(sch, "dq", written(sch, "ds")), SHARED, ["dq"])
+        in_fragments(sch, spill, warps, paired=True)
+    grid = warps.over(config.cols, config.width(spec.head_dim))
+    multiply(sch, "dq", grid, spec.tf32)
+    elementwise(sch, named(sch, ADD), grid)
+
+
+def launch_by_heads(sch: Schedule, group: int, reverse: bool) -> None:
+    sch.fuse(*sch.get_loops("tile")[-3:-1])
+    launch(sch, group=group, reverse=reverse)

@@ -1,0 +1,154 @@
+"""Steps on mma fragments, from which the sm_80 schedules are composed."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.ir import TensorLoad
+from tvm.s_tir import Schedule
+from tvm.s_tir.schedule import LoopRV, SBlockRV
+
+from tir_kernels.definitions.blocks import ADD, FOLD, MAP, STORE
+from tir_kernels.intrinsics.ldmatrix import SHAPES, ldmatrix
+from tir_kernels.intrinsics.mma import mma
+from tir_kernels.intrinsics.reduce import row_reduction
+from tir_kernels.intrinsics.warp import LOCAL, SHARED
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.ir import find, item_bytes, mentions
+from tir_kernels.schedules.memory import copy_out
+from tir_kernels.schedules.roles import block_of, copied_tile, named, read_index, value_of, written
+from tir_kernels.schedules.threads import Block, Warps, by_lane, by_team, by_warp, extent, in_fragments, unroll
+
+
+def tensorize(sch: Schedule, loops: Sequence[LoopRV], shape: Sequence[int], intrinsic: str) -> LoopRV:
+    """Cover two loops with an intrinsic of this shape. Gives the outermost loop over its instances."""
+    (i, rows), (j, cols) = (sch.split(loop, [None, size]) for loop, size in zip(loops, shape, strict=True))
+    sch.reorder(i, j, rows, cols)
+    unroll(sch, i, j)
+    sch.tensorize(rows, intrinsic)
+    return i
+
+
+def load_fragments(sch: Schedule, block: SBlockRV, loops: Sequence[LoopRV], order: str, transposed: bool) -> LoopRV:
+    """A warp's share of a shared tile, by ldmatrix where the elements are 16 bits. `loops` follow the tile's axes."""
+    fragment = sch.get(block).writes[0].source
+    if transposed:
+        sch.transform_layout(block, ("write", 0), swap_last_two(len(fragment.shape)))
+    if item_bytes(fragment) == 2:
+        shape = SHAPES[order][:: -1 if transposed else 1]
+        return tensorize(sch, loops, shape, ldmatrix(str(fragment.dtype), order, transposed))
+    if transposed:
+        sch.reorder(*loops[::-1])
+    return by_lane(sch, loops[:: -1 if transposed else 1], paired=not transposed)
+
+
+def swap_last_two(rank: int) -> tirx.IndexMap:
+    return tirx.IndexMap.from_func(lambda *at: (*at[:-2], at[-1], at[-2]), ndim=rank)
+
+
+@dataclass(frozen=True)
+class Made:
+    """The block that computes a left operand, to be run `step` columns at a time as they are needed."""
+
+    block: str
+    step: int
+
+
+def multiply(
+    sch: Schedule, name: str, warps: Warps, one_pass: bool = False, prefetch: bool = False, left: Made | None = None
+) -> None:
+    """Put a product on the tensor cores. Operands in shared memory are loaded a step of the reduction at a time.
+
+    With `prefetch` that happens one step early, in a pipeline.
+    """
+    block = sch.get_sblock(name)
+    *share, k = by_team(sch, block, warps)
+    i, j = by_warp(sch, share, warps)
+    start = sch.decompose_reduction(block, i)
+    by_lane(sch, sch.get_loops(start)[-2:])
+    # decompose_reduction leaves the reads of the initial value on the update, where no intrinsic would match them.
+    sch.unsafe_hide_buffer_access(block, "read", list(range(1, len(sch.get(block).reads) - 2)))
+
+    thin = extent(sch, j) % 16 != 0
+    i, rows = sch.split(i, [None, 16])
+    j, halves, cols = sch.split(j, [None, 1 if thin else 2, 8])
+    k, pairs, depth = sch.split(k, [None, 2 if thin else left.step // 16 if left else 1, 16])
+    sch.reorder(k, j, pairs, i, halves, rows, cols, depth)
+    reduced = [sch.get(block).iter_vars[-1].var]
+    operands, loads = find(sch.get(block).body.value, TensorLoad)[1:], []
+    for index, order, place in ((1, "a", k), (2, "thin" if thin else "b", k if prefetch else j)):
+        if operands[index - 1].source.scope() == SHARED:
+            fragment = sch.cache_read(block, index, LOCAL, [block])
+            sch.compute_at(fragment, place)
+            transposed = not mentions(operands[index - 1].indices[-1], reduced)
+            loads.append(load_fragments(sch, fragment, sch.get_loops(fragment)[-2:], order, transposed))
+    if left:
+        sch.compute_at(left.block, k)
+    unroll(sch, k, j, pairs, i, halves)
+    sch.tensorize(rows, mma(str(operands[0].source.dtype), one_pass))
+    if prefetch:
+        sch.annotate(k, marks.STEPS, 1)
+        for nest in loads:
+            sch.annotate(nest, marks.PREFETCH, 1)
+
+
+def hold(sch: Schedule, scan: str, tile: str, warps: Warps) -> None:
+    """Load a left operand into registers once, before the scan that uses it."""
+    load_left(sch, sch.cache_read(scan, read_index(sch, scan, written(sch, tile)), LOCAL), warps)
+
+
+def load_left(sch: Schedule, block: SBlockRV, warps: Warps) -> None:
+    rows, cols = by_team(sch, block, warps)
+    load_fragments(sch, block, [*by_warp(sch, [rows], warps), cols], "a", False)
+
+
+def load_elements(sch: Schedule, name: str, warps: Warps) -> None:
+    """Bring the 16-bit tiles that an elementwise block reads (a mask, say) from shared memory by ldmatrix."""
+    axes = [axis.var for axis in block_of(sch, name).iter_vars]
+    for load in find(value_of(sch, name), TensorLoad):
+        if load.source.scope() == SHARED and item_bytes(load.source) == 2 and set(load.indices) == set(axes):
+            transposed = load.indices[0].same_as(axes[1])
+            fragment = sch.cache_read(name, read_index(sch, name, load.source), LOCAL)
+            way = -1 if transposed else 1
+            loops = by_warp(sch, by_team(sch, fragment, warps)[::way], warps)[::way]
+            sch.reorder(*loops)
+            load_fragments(sch, fragment, loops, "a", transposed)
+
+
+def reduce_rows(sch: Schedule, name: str, warps: Warps) -> None:
+    rows, cols = sch.get_loops(name)
+    (rows,), combine = by_warp(sch, [rows], warps), type(value_of(sch, name))
+    block = sch.get_sblock(name)
+    by_lane(sch, sch.get_loops(sch.decompose_reduction(block, rows))[-1:])
+    tensorize(sch, [rows, cols], (8, extent(sch, cols)), row_reduction(combine, extent(sch, cols)))
+
+
+def is_rounding(sch: Schedule, name: str) -> bool:
+    """Whether the block only rounds or moves pairs of registers, which one instruction can do."""
+    value = value_of(sch, name)
+    narrows = isinstance(value, tirx.Cast) and isinstance(value.value, TensorLoad)
+    return len(written(sch, name).shape) > 1 and (written(sch, name).scope() == SHARED or narrows)
+
+
+def results(sch: Schedule) -> list[str]:
+    """The blocks whose tile a store only copies out."""
+    tiles = (copied_tile(sch, name) for name in named(sch, STORE))
+    return [tile.name for tile in tiles if tile is not None and tile.name.endswith("_tile")]
+
+
+def elementwise(sch: Schedule, names: Iterable[str], warps: Warps) -> None:
+    """Everything but loads and products, on fragments: each kind of block gets its step."""
+    roles = {name: role for role in (MAP, FOLD, STORE, ADD) for name in named(sch, role)}
+    for name in names:
+        source = copied_tile(sch, name)
+        if roles[name] == FOLD and len(written(sch, name).shape) == 1:
+            reduce_rows(sch, name, warps)
+        elif source is not None and source.scope() == SHARED and roles[name] == STORE:
+            copy_out(sch, name, warps)
+        elif source is not None and source.scope() == SHARED:
+            load_left(sch, sch.get_sblock(name), warps)
+        else:
+            load_elements(sch, name, warps)
+            nest = in_fragments(sch, name, warps, paired=roles[name] == MAP and is_rounding(sch, name))
+            if roles[name] == ADD:
+                sch.annotate(nest, marks.ATOMIC, 1)

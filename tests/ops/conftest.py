@@ -1,0 +1,34 @@
+import functools
+
+import pytest
+import torch
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sanitize: one small ragged test for a kind of kernel, for compute-sanitizer")
+
+
+@pytest.fixture(autouse=True)
+def poisoned(monkeypatch):
+    """Fresh outputs and scratch start as NaN, so an element that no kernel writes cannot pass by luck.
+
+    Gives the list of the shapes that were poisoned.
+    """
+    shapes = []
+
+    def poisoning(allocate):
+        @functools.wraps(allocate)
+        def allocate_poisoned(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if tensor.is_floating_point():
+                tensor.detach().fill_(torch.nan)
+                shapes.append(tensor.shape)
+            return tensor
+
+        return allocate_poisoned
+
+    for name in ("empty", "empty_like", "empty_strided"):
+        monkeypatch.setattr(torch, name, poisoning(getattr(torch, name)))
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoning(getattr(torch.Tensor, name)))
+    return shapes

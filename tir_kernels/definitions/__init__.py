@@ -1,0 +1,1 @@
+"""What each kernel computes, tile by tile. No thread, memory or instruction is named here."""

@@ -1,0 +1,1 @@
+"""Attention, its gradients, and the small kernels around them."""

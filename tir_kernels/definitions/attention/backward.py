@@ -1,0 +1,197 @@
+"""Attention's gradients. Each kernel finds the weights again, tile by tile, so memory stays linear in the lengths.
+
+    dV = P^T dOut        dP = dOut V^T        dS = P * (dP - delta)        dQ = scale dS K        dK = scale dS^T Q
+"""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Buffer, PrimFunc
+
+from tir_kernels.definitions import blocks
+from tir_kernels.definitions.attention.dropout import Dropout
+from tir_kernels.definitions.attention.sequences import Batch, Rows
+from tir_kernels.definitions.attention.statistics import summed_gradient, summed_place
+from tir_kernels.definitions.attention.variant import Band, Tile, Variant
+from tir_kernels.definitions.attention.wide import chunked_product
+from tir_kernels.definitions.blocks import Index, View, count, let, narrow, product, scan, sizes, tensor, transposed
+from tir_kernels.specs import AttentionBackward, BackwardConfig
+from tir_kernels.specs.attention import DELTA, LOG2_SUM, PEAK, ROW_FACTS
+
+
+def attention_backward(spec: AttentionBackward, config: BackwardConfig) -> PrimFunc:
+    with blocks.kernel("attention_backward") as builder:
+        {"q": by_queries, "mask": by_scores}.get(spec.gradients, by_keys)(Arguments(spec, config))
+    return builder.get()
+
+
+def by_keys(x: "Arguments") -> None:
+    """Holds a block of keys and scans the queries of every head that uses it: dK, dV, and each step's share of dQ."""
+    batch, config, wanted = x.batch, x.config, x.spec.gradients
+    outputs = {name: x.gradient(name) for name in "kv" if name in wanted}
+    Sums = summed_gradient(batch.rows) if "q" in wanted else None
+    chunks = x.chunks(*outputs.values())
+    with blocks.tiles(*chunks, batch.B, batch.Hkv, count(batch.longest_S, config.rows)) as (*chunk, b, g, t):
+        entry, left, group = batch.entry(b), let("left", t * config.rows), let("group", batch.group)
+        band = x.variant.band(entry)
+        first, steps = blocks_of(*band.queries(left, left + config.rows - 1), config.cols, left < entry.S)
+        keys = Side(x, "kv", entry.keys(g, left, config.rows), chunk)
+        sums = {name: blocks.zeros(f"d{name}", (config.rows, x.width(name))) for name in outputs}
+        with scan("heads", group) as (h, _), scan("queries", steps, *sums.values()) as (n, successors):
+            tile = x.tile(band, g * group + h, (first + n) * config.cols, left, by_key=True)
+            queries, new = Side(x, "qo", tile.queries, chunk), dict(zip(sums, successors, strict=True))
+            p, ds = weights_and_gradients(x, tile, queries, keys, x.load_facts(tile.queries))
+            for name, a, operand in (("v", p, "o"), ("k", ds, "q")):
+                if name in wanted:
+                    accumulate(x, new[name], sums[name], a.buffer, queries.columns(operand))
+            if Sums is not None:
+                dq = product("dq", transposed(ds.buffer), transposed(keys.columns("k")))
+                blocks.add_into("add_dq", dq, Sums, summed_place(tile.queries, keys.first, Sums if chunk else None))
+        for name, target in outputs.items():
+            keys.store(target, sums[name], x.dropout_gain if name == "v" else x.variant.scale)
+
+
+def by_queries(x: "Arguments") -> None:
+    """Holds a block of queries and scans the keys: dQ with no atomics."""
+    batch, config = x.batch, x.config
+    dQ = x.gradient("q")
+    with blocks.tiles(*x.chunks(dQ), batch.B, batch.H, count(batch.longest_L, config.rows)) as (*chunk, b, h, t):
+        entry, top, g = batch.entry(b), let("top", t * config.rows), let("key_head", T.truncdiv(h, batch.group))
+        band = x.variant.band(entry)
+        first, steps = blocks_of(*band.keys(top, top + config.rows - 1), config.cols, top < entry.L)
+        queries = Side(x, "qo", entry.queries(h, top, config.rows), chunk)
+        facts, dq = x.load_facts(queries.rows), blocks.zeros("dq", (config.rows, x.width("q")))
+        with scan("keys", steps, dq) as (n, (new_dq,)):
+            tile = x.tile(band, h, top, (first + n) * config.cols)
+            keys = Side(x, "kv", entry.keys(g, tile.left, config.cols), chunk)
+            _, ds = weights_and_gradients(x, tile, queries, keys, facts)
+            accumulate(x, new_dq, dq, ds.buffer, keys.columns("k"))
+        queries.store(dQ, dq, x.variant.scale)
+
+
+def by_scores(x: "Arguments") -> None:
+    """Holds a tile of the mask's gradient and sums dS over all that the mask is broadcast across.
+
+    Where it is broadcast over queries or keys, dMask has one tile's worth of them, which the caller sums.
+    """
+    batch, config = x.batch, x.config
+    dMask = tensor("dMask", sizes("mask_B mask_H mask_L mask_S"), "float32")
+    B, H, L, S = narrow(*dMask.shape)
+    held = B, H, count(L, config.rows), count(S, config.cols)
+    whole = batch.B, batch.H, count(batch.L, config.rows), count(batch.S, config.cols)
+    with blocks.tiles(*held) as own:
+        repeats = [let("repeats", T.truncdiv(all_, some)) for all_, some in zip(whole, held, strict=True)]
+        band, total = x.variant.band(batch.entry(own[0])), blocks.zeros("total", (config.rows, config.cols))
+        with (
+            scan("batches", repeats[0]) as (b, _),
+            scan("heads", repeats[1]) as (h, _),
+            scan("queries", repeats[2]) as (m, _),
+            scan("keys", repeats[3], total) as (n, (new_total,)),
+        ):
+            band = Band(batch.entry(own[0] + b), band.low, band.high)
+            tile = x.tile(band, own[1] + h, (own[2] + m) * config.rows, (own[3] + n) * config.cols)
+            key_rows = band.entry.keys(T.truncdiv(own[1] + h, batch.group), tile.left, config.cols)
+            sides = Side(x, "qo", tile.queries), Side(x, "kv", key_rows)
+            _, dlogits = weights_and_gradients(x, tile, *sides, x.load_facts(tile.queries))
+            blocks.assign(new_total, lambda i, j: total[i, j] + dlogits[i, j])
+        top = own[2] * config.rows
+        place = Rows(config.rows, lambda i: (top + i < L, (*own[:2], top + i))).columns(dMask, own[3] * config.cols)
+        blocks.store_rounded("out", total.shape, dMask, place, lambda i, j: total[i, j])
+
+
+def weights_and_gradients(x: "Arguments", tile: Tile, queries: "Side", keys: "Side", facts: Buffer) -> tuple[View, View]:
+    """P, and dS (for the mask's gradient: the gradient of the logits). One that is not wanted stands as the other."""
+    wanted, dtype = x.spec.gradients, x.spec.dtype
+    to_logits = x.variant.on(tile)
+    logits, slope = to_logits(queries.times("dots", "q", keys, "k", tile.by_key))
+    gain = x.variant.gain
+    weights = tile.compute("weights", lambda i, j: T.exp2((logits[i, j] - facts[i, PEAK]) * gain - facts[i, LOG2_SUM]))
+    drop = x.dropout.on(tile) if x.dropout else lambda value, i, j: value
+
+    def cast(name: str, formula: blocks.Formula) -> View:
+        exact = tile.compute(f"exact_{name}", formula)
+        return tile.compute(name, lambda i, j: exact[i, j], dtype)
+
+    results = [cast("p", lambda i, j: drop(weights[i, j], i, j))] if "v" in wanted else []
+    if wanted != "v":
+        dp = queries.times("dp", "o", keys, "v", tile.by_key)
+
+        def dlogit(i: Expr, j: Expr) -> Expr:
+            return weights[i, j] * (drop(dp[i, j] * x.dropout_gain, i, j) - facts[i, DELTA])
+
+        by_mask = wanted == "mask"
+        results += [tile.compute("dlogits", dlogit) if by_mask else cast("ds", lambda *at: dlogit(*at) * slope(*at))]
+    return results[0], results[-1]
+
+
+def accumulate(x: "Arguments", new: Buffer, old: Buffer, weights: Buffer, values: Buffer) -> None:
+    product(new, weights, transposed(values), lambda i, d: old[i, d], x.config.staged)
+
+
+def blocks_of(begin: Expr, end: Expr, size: int, wanted: Expr) -> tuple[Expr, Expr]:
+    """The first of the blocks that cover a range, and how many they are."""
+    first = let("first", begin // size)
+    return first, let("steps", tirx.Select(wanted, count(end, size) - first, 0))
+
+
+class Arguments:
+    def __init__(self, spec: AttentionBackward, config: BackwardConfig) -> None:
+        self.spec, self.config = spec, config
+        batch = self.batch = Batch(spec)
+        self.variant = Variant(spec, batch)
+        self.dropout = Dropout() if spec.dropout else None
+        self.dropout_gain = self.dropout.gain if self.dropout else blocks.f32(1)
+        dOut = tensor("dOut", (*batch.rows, batch.V.shape[-1]), spec.dtype)
+        self.Facts = tensor("Facts", (*batch.rows, ROW_FACTS), "float32")
+        self.inputs = {"q": batch.Q, "k": batch.K, "v": batch.V, "o": dOut}
+
+    def gradient(self, name: str) -> Buffer:
+        """Declares an input's gradient, whose rows lack the padding that the input's may have."""
+        return tensor(f"d{name.upper()}", (*self.inputs[name].shape[:3], *sizes(f"d{name}_width")), self.spec.dtype)
+
+    def width(self, name: str) -> int:
+        """How many columns of this input, and of its gradient, a tile has."""
+        return self.config.width(self.spec.head_dim if name in "qk" else self.spec.value_dim)
+
+    def chunks(self, *outputs: Buffer) -> list[Expr]:
+        """A wide gradient is made some columns at a time, each by a scan of its own."""
+        widths = narrow(*(output.shape[-1] for output in outputs))
+        return [count(T.max(widths[0], widths[-1]), self.width("q"))] if self.config.chunk else []
+
+    def tile(self, band: Band, head: Expr, top: Expr, left: Expr, by_key: bool = False) -> Tile:
+        queries, keys = (self.config.rows, self.config.cols)[:: -1 if by_key else 1]
+        return Tile(band, band.entry.queries(head, top, queries), lambda i: head, lambda i: top + i, left, keys, by_key)
+
+    def load_facts(self, queries: Rows) -> Buffer:
+        return queries.load("facts", self.Facts, ROW_FACTS)
+
+
+class Side:
+    """Some queries with their dOut ("qo"), or some keys with their values ("kv")."""
+
+    def __init__(self, x: Arguments, names: str, rows: Rows, chunk: Sequence[Expr] = ()) -> None:
+        self.x, self.rows = x, rows
+        self.first: Index = sum(number * x.width("q") for number in chunk)
+        unused = "v" if x.spec.gradients == "v" else ""
+        self.tiles = {} if x.config.chunk else {name: self.load(name) for name in names if name != unused}
+
+    def load(self, name: str) -> Buffer:
+        return self.rows.load(name, self.x.inputs[name], self.x.width(name), self.first)
+
+    def columns(self, name: str) -> Buffer:
+        """The columns of an input that this tile's share of a gradient needs."""
+        return self.load(name) if self.x.config.chunk else self.tiles[name]
+
+    def times(self, result: str, mine: str, other: "Side", theirs: str, flipped: bool) -> View:
+        """[my rows, the other's rows] of inner products, kept the other way round if `flipped`."""
+        config, pair = self.x.config, [(self, mine), (other, theirs)][:: -1 if flipped else 1]
+        if config.chunk:
+            a, b = ((side.rows, self.x.inputs[name]) for side, name in pair)
+            return View(chunked_product(result, a, b, config.chunk, config.staged), flipped)
+        return View(product(result, *(side.tiles[name] for side, name in pair)), flipped)
+
+    def store(self, target: Buffer, sums: Buffer, factor: Expr) -> None:
+        place = self.rows.columns(target, self.first)
+        blocks.store_rounded(f"out_{sums.name}", sums.shape, target, place, lambda i, d: sums[i, d] * factor)

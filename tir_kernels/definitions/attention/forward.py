@@ -1,0 +1,202 @@
+"""softmax(scale * Q K^T) V, as a scan over blocks of keys that keeps each row's maximum and sum (online softmax)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Buffer, PrimFunc
+
+from tir_kernels.definitions import blocks
+from tir_kernels.definitions.attention.dropout import Dropout
+from tir_kernels.definitions.attention.rescale import LOWEST, Rescale, store_lse, store_statistics
+from tir_kernels.definitions.attention.sequences import Batch, Rows
+from tir_kernels.definitions.attention.variant import Tile, Variant
+from tir_kernels.definitions.attention.wide import chunked_product
+from tir_kernels.definitions.blocks import (
+    Formula,
+    Index,
+    View,
+    add_up,
+    compute,
+    count,
+    f32,
+    let,
+    narrow,
+    product,
+    scan,
+    sizes,
+    temporary,
+    tensor,
+    transposed,
+)
+from tir_kernels.specs import Attention, AttentionConfig
+
+WAYS = 8  # a row's weights go into this many interleaved partial sums, which meet only at the end
+
+
+def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
+    with blocks.kernel("attention") as builder:
+        x = Arguments(spec, config)
+        heads, rows = (x.batch.Hkv, x.batch.longest_L * x.batch.group) if config.split else x.dense_extents
+        with blocks.tiles(*narrow(*x.parts), x.batch.B, heads, count(rows, config.rows)) as (*part, b, h, t):
+            work = Work(x, part, b, h, t)
+            peak, sums = work.initial_state()
+            total = (scan_wide if config.chunk else scan_keys)(work, peak, sums)
+            store_statistics(x.Stats, work.row_place, peak, total)
+            if not config.split:
+                store_lse(x.Lse, work.row_place, peak, total, x.variant.unit)
+    return builder.get()
+
+
+def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
+    x, spec, config = work.x, work.x.spec, work.x.config
+    q = work.queries.load("q", x.batch.Q, spec.head_dim)
+    acc = blocks.zeros("acc", (config.rows, spec.value_dim))
+    with scan("keys", work.steps, peak, sums, acc) as (n, (new_peak, new_sums, new_acc)):
+        keys, tile = work.step(n)
+        k, to_logits = keys.load("k", x.batch.K, spec.head_dim), x.variant.on(tile)
+        dots = product("dots", q, k)
+        v = keys.load("v", x.batch.V, spec.value_dim)
+        p, decay = softmax_step(x, tile, to_logits(dots)[0], (peak, sums), (new_peak, new_sums))
+        rescale = Rescale("step", config.rows, lambda i: decay[i], None, last=False)
+        product(new_acc, p, transposed(v), lambda i, d: rescale(i, None, acc[i, d]), config.staged)
+
+    total = row_sums("total", sums)
+    finish = Rescale("final", config.rows, None, lambda i: total[i], last=True)
+    blocks.store_rounded("out", acc.shape, x.Out, work.place(x.Out), lambda i, d: x.kept(finish(i, acc[i, d], None)))
+    return total
+
+
+def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
+    """The output is too wide to hold, so between blocks of keys it lies in a float32 buffer: the epilogue's source."""
+    x, spec, config, chunk = work.x, work.x.spec, work.x.config, work.x.config.chunk
+    steps = let("rounds", T.max(work.steps, 1))  # with no key, one step hides them all and writes the zeros
+    q = (work.queries, x.batch.Q) if config.stream_q else work.queries.load("q", x.batch.Q, spec.head_dim)
+    with scan("keys", steps, peak, sums) as (n, (new_peak, new_sums)):
+        keys, tile = work.step(n)
+        to_logits = x.variant.on(tile)
+        dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
+        p, decay = softmax_step(x, tile, to_logits(dots)[0], (peak, sums), (new_peak, new_sums))
+        so_far, last = row_sums("so_far", new_sums), n == steps - 1
+        rescale = Rescale("step", config.rows, lambda i: decay[i], lambda i: so_far[i], last)
+        with scan("values", count(*narrow(x.Out.shape[-1]), chunk)) as (c, _):
+            acc = product("acc", p, transposed(keys.load("v", x.batch.V, chunk, c * chunk)))
+            place = work.place(x.Out, c * chunk)
+
+            def result(i: Expr, d: Expr) -> Expr:
+                return rescale(i, x.kept(acc[i, d]), x.Running[tuple(place(i, d)[1])], first=n == 0)
+
+            store_when(T.Not(last), "keep", acc.shape, x.Running, place, result)
+            store_when(last, "out", acc.shape, x.Out, place, result)
+    return row_sums("total", sums)
+
+
+def store_when(when: Expr, name: str, shape: Sequence[int], target: Buffer, place: blocks.Place, value: Formula) -> None:
+    def narrowed(*at: Expr) -> tuple[Expr, Sequence[Index]]:
+        return T.And(when, place(*at)[0]), place(*at)[1]
+
+    blocks.store(name, shape, target, narrowed, lambda *at: value(*at).astype(target.dtype))
+
+
+def softmax_step(
+    x: "Arguments", tile: Tile, logits: View, old: Sequence[Buffer], new: Sequence[Buffer]
+) -> tuple[Buffer, Buffer]:
+    """Brings each row's peak and sums up to date. Gives the weights, and the factor by which earlier ones shrink."""
+    (peak, sums), (new_peak, new_sums), (rows, cols), gain = old, new, logits.shape, x.variant.gain
+    row_max = blocks.fold(temporary("row_max", (rows,)), cols, lambda i: LOWEST, T.max, lambda i, j: logits[i, j])
+    blocks.assign(new_peak, lambda i: T.max(peak[i], row_max[i]))
+    decay = compute("decay", (rows,), lambda i: T.exp2((peak[i] - new_peak[i]) * gain))
+    weights = tile.compute("weights", lambda i, j: T.exp2((logits[i, j] - new_peak[i]) * gain))
+    add_up(new_sums, cols // WAYS, lambda i, w, j: weights[i, j * WAYS + w], lambda i, w: sums[i, w] * decay[i])
+    if x.dropout:
+        drop, whole = x.dropout.on(tile), weights
+        weights = tile.compute("kept", lambda i, j: drop(whole[i, j], i, j))
+    return tile.compute("p", lambda i, j: weights[i, j], x.spec.dtype).buffer, decay
+
+
+def row_sums(name: str, sums: Buffer) -> Buffer:
+    return add_up(temporary(name, sums.shape[:1]), WAYS, lambda i, w: sums[i, w])
+
+
+class Arguments:
+    """With `config.split` the outputs have a leading axis of parts, in float32, for `merge` to join."""
+
+    def __init__(self, spec: Attention, config: AttentionConfig) -> None:
+        self.spec, self.config = spec, config
+        batch = self.batch = Batch(spec)
+        self.variant = Variant(spec, batch)
+        self.dropout = Dropout() if spec.dropout else None
+        self.Sinks = tensor("Sinks", batch.rows[1:2], "float32", dense_rows=False) if spec.sinks else None
+        self.parts, self.dense_extents = sizes("P") * config.split, (batch.H, batch.longest_L)
+        shape = (*self.parts, *batch.rows, *sizes("out_width"))
+        self.Out = tensor("Out", shape, "float32" if config.split else spec.dtype)
+        self.Stats = tensor("Stats", (*shape[:-2], *sizes("stats_rows"), 2), "float32")
+        self.Lse = None if config.split else tensor("Lse", batch.rows, "float32", dense_rows=False)
+        self.Running = tensor("Running", shape, "float32") if config.chunk else None
+
+    def kept(self, value: Expr) -> Expr:
+        return value * self.dropout.gain if self.dropout else value
+
+
+@dataclass
+class Work:
+    """One tile of queries, and the blocks of keys that fall to it."""
+
+    x: Arguments
+    part: Sequence[Expr]
+    b: Expr
+    h: Expr
+    t: Expr
+
+    def __post_init__(self) -> None:
+        batch, config = self.x.batch, self.x.config
+        entry = batch.entry(self.b)
+        self.band, group, top = self.x.variant.band(entry), let("group", batch.group), let("top", self.t * config.rows)
+        self.head: Formula
+        self.position: Formula
+        if config.split:  # the rows run through one key head's query heads, position by position
+            self.head = lambda i: self.h * group + T.truncmod(top + i, group)
+            self.position, self.key_head = lambda i: T.truncdiv(top + i, group), self.h
+        else:
+            self.head, self.position = lambda i: self.h, lambda i: top + i
+            self.key_head = let("key_head", T.truncdiv(self.h, group))
+        self.queries = Rows(
+            config.rows, lambda i: (self.position(i) < entry.L, entry.query(self.head(i), self.position(i)))
+        )
+        begin, end = self.band.keys(self.position(0), T.min(self.position(config.rows - 1), entry.L - 1))
+        first = let("first", begin // config.cols)
+        steps = let("steps", tirx.Select(self.position(0) < entry.L, T.max(count(end, config.cols) - first, 0), 0))
+        if config.split:
+            share, (part,) = let("share", count(steps, *narrow(*self.x.parts))), self.part
+            first, steps = let("start", first + part * share), let("mine", T.min(share, steps - part * share))
+        self.first, self.steps = first, steps
+
+    def initial_state(self) -> tuple[Buffer, Buffer]:
+        """A sink is a logit that was seen before any key, by the first part alone."""
+        x, rows = self.x, self.x.config.rows
+
+        def sink(i: Expr) -> Expr:
+            if x.Sinks is None:
+                return f32("-inf")
+            return tirx.Select(sum(self.part, T.int32(0)) == 0, x.Sinks[self.head(i)] / x.variant.unit, f32("-inf"))
+
+        def weight(i: Expr, w: Expr) -> Expr:
+            return f32(0) if x.Sinks is None else tirx.Select(w == 0, T.exp2(sink(i) - peak[i]), f32(0))
+
+        peak = compute("peak", (rows,), lambda i: T.max(sink(i), LOWEST))
+        return peak, compute("sums", (rows, WAYS), weight)
+
+    def step(self, n: Expr) -> tuple[Rows, Tile]:
+        cols = self.x.config.cols
+        left = (self.first + n) * cols
+        tile = Tile(self.band, self.queries, self.head, self.position, left, cols)
+        return self.band.entry.keys(self.key_head, left, cols), tile
+
+    def row_place(self, i: Expr) -> tuple[Expr, Sequence[Index]]:
+        inside, at = self.queries.place(i)
+        return inside, (*self.part, *at)
+
+    def place(self, target: Buffer, first: Index = 0) -> blocks.Place:
+        return self.queries.columns(target, first, self.part)

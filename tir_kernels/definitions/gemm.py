@@ -1,0 +1,118 @@
+"""C = epilogue(A B^T), in batches."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Buffer, PrimFunc
+
+from tir_kernels.definitions import blocks
+from tir_kernels.definitions.blocks import Formula, Index, View, count, let, narrow, scan, sizes, tensor, tiles
+from tir_kernels.definitions.epilogue import epilogue
+from tir_kernels.specs import Gemm, GemmConfig, RowsConfig, SumParts
+
+
+class Steps:
+    """One part of K, cut into steps. A step has `slices` pieces, each with a sum of its own until the scan ends.
+
+    Where there is more than one slice, they are the leading axis of every tile.
+    """
+
+    def __init__(self, config: GemmConfig, K: Expr, part: Index = 0, parts: Index = 1) -> None:
+        self.config = config
+        self.slices = (config.slices,) if config.slices > 1 else ()
+        whole = count(K, config.slices * config.depth)
+        self.first = let("first", count(whole, parts) * part) if config.split else 0
+        self.count = let("steps", T.min(count(whole, parts), whole - self.first) if config.split else whole)
+
+    def piece(self, step: Expr, lead: Sequence[Expr]) -> Expr:
+        """Which piece of `depth` inputs a slice takes in this step."""
+        return (self.first + step) * self.config.slices + sum(lead)
+
+    def total(self, sums: Buffer, transposed: bool = False) -> Buffer | View:
+        """The sum over the slices, once the scan has ended."""
+        ended = View(blocks.compute("ended", sums.shape, lambda *at: sums[at]), transposed)
+        if not self.slices:
+            return ended
+        total = blocks.temporary("total", ended.shape[1:])
+        return blocks.add_up(total, self.config.slices, lambda i, j, s: ended[s, i, j])
+
+
+def operand(name: str, batches: Sequence[Expr], dtype: str, transposed: bool, transform: Formula) -> Callable:
+    """Declares an operand of [batches..., rows, K], perhaps padded with zeros. Gives the function that loads a tile."""
+    height, width = sizes(f"{name}_rows {name}_K")
+    source = tensor(name, (*batches, width, height) if transposed else (*batches, height, width), dtype)
+
+    def load(batch: Sequence[Expr], first: Expr, rows: int, steps: Steps, step: Expr) -> View:
+        order, depth = -1 if transposed else 1, steps.config.depth
+
+        def place(*at: Expr) -> tuple[Expr, Sequence[Index]]:
+            i, k = at[-2:][::order]
+            i, k = first + i, steps.piece(step, at[:-2]) * depth + k
+            return T.And(i < narrow(height)[0], k < narrow(width)[0]), (*batch, *(i, k)[::order])
+
+        tile = blocks.load(name.lower(), (*steps.slices, *(rows, depth)[::order]), source, place, transform)
+        return View(tile, transposed)
+
+    return load
+
+
+def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> PrimFunc:
+    """`transform` applies to each element of A. With `config.split`, C is float32 parts, still to be summed."""
+    parts, outer, inner, height, width = sizes("P X Y M N")
+    P, X, Y, M, N = narrow(parts, outer, inner, height, width)
+    rows, cols = config.rows, config.cols
+
+    def cast(x: Expr) -> Expr:
+        return x.astype(spec.dtype)
+
+    with blocks.kernel("gemm") as builder:
+        load_a = operand("A", (outer, inner), spec.a_dtype or spec.dtype, spec.a_transposed, lambda x: transform(cast(x)))
+        load_b = operand("B", (outer, inner), spec.b_dtype or spec.dtype, spec.b_transposed, cast)
+        K = blocks.scalar("K", "int32")
+        if config.split:
+            C, finish = tensor("Parts", (parts, outer, inner, height, width), "float32"), lambda total, i, j: total
+        else:
+            C, finish = tensor("C", (outer, inner, height, width), spec.dtype), epilogue(spec, height, width)
+
+        with tiles(*[P] * config.split, X, Y, count(M, rows), count(N, cols)) as (*part, x, y, m, n):
+            top, left = let("top", m * rows), let("left", n * cols)
+            steps = Steps(config, K, sum(part), P)
+            sums = blocks.zeros("sums", (*steps.slices, rows, cols))
+            with scan("depth", steps.count, sums) as (step, (new_sums,)):
+                a, b = load_a((x, y), top, rows, steps, step), load_b((x, y), left, cols, steps, step)
+                blocks.product(new_sums, a, b, lambda *at: sums[at], config.staged)
+
+            def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
+                return T.And(top + i < M, left + j < N), (*part, x, y, top + i, left + j)
+
+            total = steps.total(sums)
+            blocks.store_rounded("out", (rows, cols), C, place, lambda i, j: finish(total[i, j], top + i, left + j))
+    return builder.get()
+
+
+def sum_parts(spec: SumParts, config: RowsConfig) -> PrimFunc:
+    """C = epilogue(the sum of the parts), in a fixed order, so that a split product repeats bit for bit."""
+    parts, height, width = sizes("P M N")
+    P, M, N = narrow(parts, height, width)
+    shape = config.rows, config.cols
+    with blocks.kernel("sum_parts") as builder:
+        Parts, C = tensor("Parts", (parts, height, width), "float32"), tensor("C", (height, width), spec.dtype)
+        finish = epilogue(spec, height, width)
+        with tiles(count(M, config.rows), count(N, config.cols)) as (m, n):
+            top, left = let("top", m * config.rows), let("left", n * config.cols)
+
+            def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
+                return T.And(top + i < M, left + j < N), (top + i, left + j)
+
+            def term(p: Expr, i: Expr, j: Expr) -> Expr:
+                inside, at = place(i, j)
+                return blocks.read(Parts, tirx.all(inside, p < P), (p, *at))
+
+            sums = blocks.zeros("sums", shape)
+            with scan("parts", count(P, config.parts), sums) as (step, (new_sums,)):
+                first = step * config.parts
+                blocks.add_up(new_sums, config.parts, lambda i, j, p: term(first + p, i, j), lambda i, j: sums[i, j])
+            blocks.store_rounded("out", shape, C, place, lambda i, j: finish(sums[i, j], top + i, left + j))
+    return builder.get()

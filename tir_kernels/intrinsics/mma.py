@@ -1,0 +1,79 @@
+"""mma: C[16, 8] += A[16, 16] B[8, 16]^T on the tensor cores, for every dtype."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Buffer
+
+from tir_kernels.intrinsics.warp import PTX_TYPES, Operand, elements, pair, ptx, register, registers
+
+TF32 = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+HALF_PLACE, KEPT_BITS = 0x1000, 0xFFFFE000  # the tensor cores ignore the 13 lowest bits of a float32
+LARGEST_TF32 = 2.0**127 * (2 - 2.0**-10)
+
+
+@cache
+def mma(dtype: str, one_pass: bool = False) -> str:
+    """float32 is multiplied as three TF32 products, or with `one_pass` as one."""
+
+    def describe(C: Buffer, A: Buffer, B: Buffer) -> None:
+        with elements("SSR", 16, 8, 16) as (i, j, k):
+            T.buffer_store(C, C[i, j] + A[i, k].astype("float32") * B[j, k].astype("float32"), [i, j])
+
+    def implement(C: Buffer, A: Buffer, B: Buffer, quad: Expr, lane: Expr) -> None:
+        c = [C[8 * m + quad, 2 * lane + e] for m in (0, 1) for e in (0, 1)]
+        if dtype == "float32":
+            # mma gives a lane inputs `lane` and `lane + 4`. Its two neighbours do as well, since A and B agree.
+            a = [A[8 * m + quad, 8 * n + 2 * lane + e] for n in (0, 1) for e in (0, 1) for m in (0, 1)]
+            b = [B[quad, 8 * n + 2 * lane + e] for n in (0, 1) for e in (0, 1)]
+            (tf32_once if one_pass else tf32_thrice)(c, a, b)
+            return
+        a = [T.reinterpret("uint32", A[8 * m + quad, pair(lane, n)]) for n in (0, 1) for m in (0, 1)]
+        b = [T.reinterpret("uint32", B[quad, pair(lane, n)]) for n in (0, 1)]
+        ptx("mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(PTX_TYPES[dtype]), *c, *a, *b, *c)
+
+    operands = [Operand((16, 16), dtype), Operand((8, 16), dtype)]
+    return register(f"mma_{dtype}_{one_pass}", Operand((16, 8), "float32"), operands, describe, implement, True)
+
+
+def multiply(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
+    for n in (0, 1):
+        ptx(TF32, *c, *a[4 * n : 4 * n + 4], *b[2 * n : 2 * n + 2], *c)
+
+
+def nearest_tf32(x: Expr) -> Expr:
+    """Its bits. NaN, infinity and what would round up to infinity are cut, not rounded."""
+    bits = T.reinterpret("uint32", x)
+    return T.Bind(tirx.Select(T.abs(x) < LARGEST_TF32, bits + T.uint32(HALF_PLACE), bits) & T.uint32(KEPT_BITS))
+
+
+def tf32_once(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
+    multiply(c, *([nearest_tf32(x) for x in operand] for operand in (a, b)))
+
+
+def tf32_thrice(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
+    """x = high + low, and low * low is too small to matter.
+
+    The tensor cores cut their sums where float32 rounds. So these 16 products are summed apart, smallest first, and
+    then added to the accumulator by an ordinary addition.
+    """
+
+    def split(values: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
+        highs = [nearest_tf32(x) for x in values]
+        lows = (x - T.reinterpret("float32", high) for x, high in zip(values, highs, strict=True))
+        return highs, [T.Bind(T.reinterpret("uint32", low) + T.uint32(HALF_PLACE)) for low in lows]
+
+    (a_high, a_low), (b_high, b_low), sums = split(a), split(b), registers("tile_sums", 4, "float32")
+    part = [sums[n] for n in range(4)]
+    for n in range(4):
+        T.buffer_store(sums, T.float32(0), [n])
+    multiply(part, a_low, b_high)
+    multiply(part, a_high, b_low)
+    for n in range(4):  # beside an infinite operand these small terms are NaN or of the wrong sign
+        T.buffer_store(sums, T.min(T.max(part[n], T.min_value("float32")), T.max_value("float32")), [n])
+    multiply(part, a_high, b_high)
+    for total, term in zip(c, part, strict=True):
+        T.buffer_store(total.source, total + term, list(total.indices))

@@ -1,0 +1,132 @@
+"""From blocks and loops to one thread's program, and from that program to a launch."""
+
+from dataclasses import dataclass, field
+
+from tvm import s_tir, tirx
+from tvm.ir import Expr, Range, Var
+from tvm.script import tirx as T
+from tvm.sym import Analyzer
+from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, Stmt
+
+from tir_kernels.intrinsics.warp import LOCAL, THREADS
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, when
+
+Digit = tuple[int, int]  # (stride, extent): thread // stride % extent
+
+
+@dataclass
+class Launch:
+    """The grid, and the digits of the thread's number that the schedule has dealt loops to."""
+
+    grid: list[For]
+    threads: int
+    thread: Var = field(default_factory=lambda: Var("thread", "int32"))
+    digits: dict[Digit, Var] = field(default_factory=dict)
+
+    def digit(self, stride: int, extent: int) -> Var:
+        if (stride, extent) not in self.digits:
+            self.digits[stride, extent] = Var(f"thread_{stride}_{extent}", "int32")
+        return self.digits[stride, extent]
+
+    def extents(self) -> dict[Var, int]:
+        return {var: extent for (_, extent), var in self.digits.items()}
+
+    def analyzer(self, body: Stmt) -> Analyzer:
+        """Knows the range of every digit and of every loop of constant length."""
+        analyzer, loops = Analyzer(), {loop.loop_var: loop.extent for loop in find(body, For)}
+        for var, extent in (self.extents() | loops).items():
+            if isinstance(extent, int | tirx.IntImm) and extent > 0:
+                analyzer.bind(var, Range.from_min_extent(0, extent))
+        return analyzer
+
+    def one_of_each(self, dealt: list[Digit]) -> list[Expr]:
+        """Threads that differ only in digits that a statement does not use do the same. These conditions keep one."""
+        conditions, covered = [], 1
+        for stride, extent in [*sorted(dealt), (self.threads, 1)]:
+            if stride > covered:
+                conditions.append(self.digit(covered, stride // covered) < 1)
+            covered = max(covered, stride * extent)
+        return conditions
+
+
+def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
+    """Drop the blocks, the grid's loops and the allocations. A loop that is dealt to threads becomes a digit."""
+    loops = find(root, For)
+    threads = max(int(mark(loop, THREADS) or 0) * int(loop.extent) for loop in loops if mark(loop, THREADS))
+    launch = Launch([loop for loop in loops if mark(loop, marks.GRID)], threads)
+    values: dict[Var, Expr | int] = {}
+
+    def visit(stmt: Stmt, dealt: list[Digit]) -> Stmt:
+        if isinstance(stmt, s_tir.SBlockRealize):
+            always = isinstance(stmt.predicate, tirx.IntImm)
+            return when([] if always else [stmt.predicate], visit(stmt.block.body, dealt))
+        if isinstance(stmt, tirx.SeqStmt):
+            return sequence(visit(part, dealt) for part in statements(stmt) if not isinstance(part, tirx.AllocBuffer))
+        if isinstance(stmt, IfThenElse):
+            return when([stmt.condition], visit(stmt.then_case, dealt))
+        if mark(stmt, THREADS):
+            digit = int(mark(stmt, THREADS)), int(stmt.extent)
+            values[stmt.loop_var] = launch.digit(*digit) if digit[1] > 1 else 0
+            return visit(stmt.body, [*dealt, digit] if digit[1] > 1 else dealt)
+        if isinstance(stmt, For):
+            return visit(stmt.body, dealt) if mark(stmt, marks.GRID) else rebuilt(stmt, visit(stmt.body, dealt))
+        if isinstance(stmt, BufferStore) and stmt.buffer.scope() != LOCAL:
+            return when(launch.one_of_each(dealt), stmt)
+        return stmt
+
+    body = visit(root, [])
+    return substitute(body, values), launch
+
+
+def unsigned(value: Expr | int) -> Expr:
+    return tirx.convert(value).astype("uint32")
+
+
+def locate_block(grid: list[For], block: Expr) -> list[Stmt]:
+    """Each grid loop's index, from the block's number. One axis of 2^31 blocks has no limit of 65,535."""
+    binds: list[Stmt] = []
+
+    def let(value: Expr) -> Expr:
+        binds.append(Bind(Var("place", "uint32"), value))
+        return binds[-1].var
+
+    def settle(loop: For, index: Expr) -> None:
+        index = index.astype("int32")
+        binds.append(Bind(loop.loop_var, loop.extent - 1 - index if mark(loop, marks.REVERSE) else index))
+
+    def peel(number: Expr, extent: Expr, last: bool) -> tuple[Expr, Expr]:
+        return (number, number) if last else (let(T.truncdiv(number, extent)), let(tirx.truncmod(number, extent)))
+
+    rest, left = unsigned(block), list(grid)
+    while left:
+        inner = left.pop()
+        if not (left and int(mark(left[-1], marks.GROUP) or 1) > 1):
+            rest, index = peel(rest, unsigned(inner.extent), not left)
+            settle(inner, index)
+            continue
+        outer = left.pop()
+        group, height, width = unsigned(int(mark(outer, marks.GROUP))), unsigned(outer.extent), unsigned(inner.extent)
+        rest, within = peel(rest, height * width, not left)
+        band, within = peel(within, group * width, False)
+        column, row = peel(within, T.min(group, height - band * group), False)
+        settle(outer, band * group + row)
+        settle(inner, column)
+    return binds
+
+
+def wrap(body: Stmt, launch: Launch) -> Stmt:
+    block, blocks = Var("block", "int32"), tirx.const(1, "int32")
+    for loop in launch.grid:
+        blocks *= loop.extent
+    number = unsigned(launch.thread)
+    digits = [
+        Bind(var, tirx.truncmod(T.truncdiv(number, unsigned(stride)), unsigned(extent)).astype("int32"))
+        for (stride, extent), var in launch.digits.items()
+    ]
+    body = sequence([*digits, *locate_block(launch.grid, block), body])
+    occupancy = max(int(mark(loop, marks.OCCUPANCY) or 1) for loop in launch.grid)
+    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(occupancy), body)
+    for var, tag, extent in ((launch.thread, "threadIdx.x", T.int32(launch.threads)), (block, "blockIdx.x", blocks)):
+        body = AttrStmt(tirx.IterVar(Range(0, extent), var, 1, tag), "thread_extent", extent, body)
+    return body

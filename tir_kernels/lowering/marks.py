@@ -1,0 +1,21 @@
+"""The loop annotations by which a schedule tells the lowering what to do. `intrinsics.warp.THREADS` is one more."""
+
+GRID = "tk.grid"  # each iteration is a thread block; nested loops make one grid, the innermost fastest
+GROUP = "tk.group"  # = n: blocks start in the order n of this loop, all of the next, the next n of this
+REVERSE = "tk.reverse"  # its last iterations start first
+OCCUPANCY = "tk.occupancy"  # = n: leave registers for n blocks a multiprocessor
+
+COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile from global memory
+ASYNC, THROUGH_REGISTERS = "async", "registers"
+SPREAD = "tk.spread"  # the iterations of this copy are dealt out among a pipeline's steps
+STAGES = "tk.stages"  # = n: the copies in this loop run n - 1 iterations ahead, through rings of n tiles
+TEAM = "tk.team"  # = n: in this pipeline each n threads copy only what they read, and have their own barrier
+STEPS = "tk.steps"  # this loop in a pipeline is unrolled into steps
+PREFETCH = "tk.prefetch"  # this nest in a step runs one step early, across iterations too
+
+FALLBACK = "tk.fallback"  # this nest's vectors turn scalar where the rows in global memory are not aligned
+ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks add to
+
+# Left by one pass for the next.
+FETCH, DEPOSIT = "fetch", "deposit"  # values of COPY: the two halves of a copy through registers
+RINGS = "tk.rings"  # the shared buffers whose uses this pipeline has ordered

@@ -1,0 +1,107 @@
+"""Shared memory: where each tile lies, and a swizzle that keeps its accesses free of bank conflicts."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer, Stmt
+
+from tir_kernels.intrinsics.warp import SHARED
+from tir_kernels.lowering.ir import (
+    buffers,
+    item_bytes,
+    like,
+    mentions,
+    partition,
+    reindex,
+    sequence,
+    shape_of,
+    size_bytes,
+    statements,
+    terms,
+)
+from tir_kernels.lowering.launch import Launch
+
+LINE = 128  # bytes: once across all 32 banks
+
+
+class Pool:
+    """Tiles share memory if no statement at the top of the kernel lies within the lives of both."""
+
+    def __init__(self, body: Stmt) -> None:
+        lives: dict[Buffer, list[int]] = {}
+        for position, stmt in enumerate(statements(body)):
+            for tile in buffers(stmt, SHARED):
+                lives.setdefault(tile, []).append(position)
+        self.spans: dict[Buffer, range] = {}
+        for tile, life in lives.items():
+            taken = (span.stop for other, span in self.spans.items() if lives[other][-1] >= life[0])
+            start = max(taken, default=0)
+            self.spans[tile] = range(start, start + -(-size_bytes(tile) // LINE) * LINE)
+        self.size = max((span.stop for span in self.spans.values()), default=0)
+
+    def overlap(self, a: Buffer, b: Buffer) -> bool:
+        return self.spans[a].start < self.spans[b].stop and self.spans[b].start < self.spans[a].stop
+
+
+def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
+    if not pool.spans:
+        return body
+    memory = tirx.decl_buffer([pool.size], "uint8", "pool", scope=SHARED, data_alignment=LINE, layout=None)
+    layouts, declarations, moves = Layouts(body, launch), [tirx.AllocBuffer(memory)], {}
+    for tile, span in pool.spans.items():
+        view = like(tile, [math.prod(shape_of(tile))])
+        declarations.append(tirx.DeclBuffer(view, data=tirx.ptr_byte_offset(memory.data, span.start, tile.dtype)))
+        moves[tile] = view, partial(layouts.offset, tile)
+    return sequence([*declarations, reindex(body, moves)])
+
+
+class Layouts:
+    """A tile is cut into panels whose rows are at most a line. Within a line, 16-byte pieces are permuted by the row."""
+
+    def __init__(self, body: Stmt, launch: Launch) -> None:
+        self.analyzer, self.digits = launch.analyzer(body), launch.extents()
+
+    def offset(self, tile: Buffer, indices: list[Expr]) -> list[Expr]:
+        (*outer, rows, cols), item = shape_of(tile), item_bytes(tile)
+        *lead, row, col = indices
+        plane = tirx.const(0, "int32")
+        for index, size in zip(lead, outer, strict=True):
+            plane = plane * size + index
+        panel = math.gcd(cols, LINE // item)
+        if rows % 8 or panel * item < 32 or tile.dtype == "int32":  # words are laid out for their readers already
+            return [(plane * rows + row) * cols + col]
+
+        def swizzled(row: Expr, col: Expr) -> tuple[Expr, Expr]:
+            """The bits that the swizzle changes, and the rest."""
+            flat = (col // panel * rows + row) * panel + col % panel
+            piece, pieces = 16 // item, panel * item // 16
+            line = row // (8 // pieces) % pieces
+            if item == 4:  # fragments read 32 bytes of a row, from four rows in a run or from every second one
+                line = (row // (8 // pieces) % (pieces // 2) ^ (row // 4 % 2 if pieces == 8 else 0)) * 2
+            low, rest = (self.analyzer.simplify(x) for x in (flat // piece % 8, flat - flat // piece % 8 * piece))
+            return low ^ line, rest
+
+        # As (the thread's offset ^ a constant) + a constant, all of a tile's addresses cost a few registers.
+        (my_row, rest_row), (my_col, rest_col) = (partition(index, self.is_own) for index in (row, col))
+        if not (self.apart(my_row, rest_row, 8) and self.apart(my_col, rest_col, panel)):
+            my_row, my_col, rest_row, rest_col = row, col, *[tirx.const(0, "int32")] * 2
+        (my_low, mine), (low, rest) = swizzled(my_row, my_col), swizzled(rest_row, rest_col)
+        return [((my_low ^ low) * (16 // item) + mine) + (rest + plane * (rows * cols))]
+
+    def is_own(self, term: Expr) -> bool:
+        return mentions(term, self.digits)
+
+    def apart(self, a: Expr, b: Expr, modulus: int) -> bool:
+        """Whether a + b can be had with no carry among the bits below `modulus`."""
+        return not self.bits(a, modulus) & self.bits(b, modulus)
+
+    def bits(self, index: Expr, modulus: int) -> int:
+        values = {0}
+        for term, factor in terms(index):
+            bound = self.analyzer.const_int_bound(term)
+            choices: Sequence[int] = range(bound.min_value, min(bound.max_value + 1, bound.min_value + modulus))
+            values = {(value + choice * factor) % modulus for value in values for choice in choices}
+        return sum(bit for bit in (1 << n for n in range(modulus.bit_length())) if any(v & bit for v in values))

@@ -1,0 +1,1 @@
+"""PyTorch operators: check the arguments, allocate, launch, differentiate."""

@@ -1,0 +1,1 @@
+"""Attention's entry points, and the operators behind them."""

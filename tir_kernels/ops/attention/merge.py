@@ -1,0 +1,73 @@
+"""merge_attention: one result from those over disjoint sets of keys."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tir_kernels import runtime
+from tir_kernels.ops import checks
+from tir_kernels.ops.checks import FLOATS, NAMES
+from tir_kernels.ops.library import Operator
+from tir_kernels.specs import Merge
+
+
+def allocate(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    return parts.new_empty(parts.shape[1:]), lses.new_empty(lses.shape[1:])
+
+
+def compute(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Parts are [P, ..., D], and their LSEs [P, ...]."""
+    out, lse = allocate(parts, lses)
+    if out.numel():
+        rows, name = (1, 1, lse.numel()), NAMES[parts.dtype]
+        checks.lengths("the rows and the columns to merge", lse.numel(), out.shape[-1])
+        stats = torch.stack((lses, (lses != -math.inf).float()), -1).view(-1, *rows, 2)
+        parts = parts.contiguous().view(len(parts), *rows, -1)
+        launcher = runtime.select(Merge(name, name), (len(parts),), out.device)
+        launcher.function(parts, stats, 1.0, out.view(*rows, -1), lse.new_empty((1, 1, 0, 2)), lse.view(rows))
+    return out, lse
+
+
+def save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
+    parts, lses = ctx.saved_tensors
+    empty = lses.isneginf()
+    weights = torch.where(empty, 0, lses.masked_fill(empty.all(0), 0).softmax(0))
+    dots = (torch.where(empty[..., None], 0, parts).float() * grad_out).sum(-1)
+    return (weights[..., None] * grad_out).to(parts.dtype), weights * (dots - (weights * dots).sum(0) + grad_lse)
+
+
+merge = Operator("merge_attention", compute, allocate)
+merge.differentiate(save, backward)
+
+
+def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """The output and the LSE over all keys, from those over disjoint sets of them.
+
+    Outputs are [B, H, L, Dv] with LSEs of [B, H, L], or [tokens, H, Dv] with LSEs of [H, tokens].
+    Outputs of different dtypes are merged in float32.
+    """
+    for name, parts in (("outputs", outputs), ("lses", lses)):
+        if not isinstance(parts, list | tuple | Tensor):
+            raise TypeError(f"{name} is a {type(parts).__name__}; it must be a sequence of tensors")
+    if len(outputs) == 0 or len(lses) != len(outputs):
+        raise ValueError(f"outputs has {len(outputs)} tensors and lses {len(lses)}; they must pair up, at least once")
+    first = outputs[0]
+    for n, (output, lse) in enumerate(zip(outputs, lses, strict=True)):
+        checks.tensor(f"outputs[{n}]", output, FLOATS, first if n else None)
+        right = output.ndim in (3, 4) and output.shape == first.shape and output.shape[-1] > 0
+        checks.shape(f"outputs[{n}]", output, right, "be [B, H, L, Dv] or [tokens, H, Dv], the same for all")
+        checks.tensor(f"lses[{n}]", lse, (torch.float32,), first)
+        rows = first.shape[:3] if first.ndim == 4 else (first.shape[1], first.shape[0])
+        if lse.shape != rows:
+            raise checks.bad_shape(f"lses[{n}]", lse, f"be {list(rows)}")
+    if first.ndim == 4:
+        return merge(torch.stack(list(outputs)), torch.stack(list(lses)))
+    out, lse = merge(torch.stack(list(outputs)), torch.stack([lse.mT for lse in lses]))
+    return out, lse.mT

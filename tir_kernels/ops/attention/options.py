@@ -1,0 +1,111 @@
+"""The checks and conversions that attention's entry points share."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tir_kernels.ops import checks
+from tir_kernels.ops.attention.forward import attention
+from tir_kernels.ops.attention.problem import UNBOUNDED
+from tir_kernels.ops.checks import FLOATS
+from tir_kernels.ops.library import needs_gradient
+from tir_kernels.ops.tensors import autocast_dtype, cast
+from tir_kernels.specs.attention import HEAD_DIMS
+
+Window = tuple[int | None, int | None]
+
+
+class Options(NamedTuple):
+    causal: str | None = None
+    window: Window | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+    dropout_p: float = 0.0
+    scale: float | None = None
+
+
+class Layout(NamedTuple):
+    """The fields of `Problem` from `first` to `longest_key`."""
+
+    first: Tensor | None
+    second: Tensor | None
+    name: str
+    longest_query: int
+    longest_key: int
+
+
+def inputs(names: tuple[str, str, str], tensors: tuple[Tensor, Tensor, Tensor], form: str) -> list[Tensor]:
+    """The query, keys and values, cast as autocast asks and checked. `form` names their dimensions, or is "..."."""
+    lowered = autocast_dtype(tensors[0])
+    query, key, value = result = [cast(x, lowered) for x in tensors]
+    for name, x in zip(names, result, strict=True):
+        checks.tensor(name, x, FLOATS if x is query else (query.dtype,), None if x is query else query)
+        if x.ndim < 2 if form == "..." else x.ndim != form.count(",") + 1:
+            raise checks.bad_shape(name, x, "be [..., length, D]" if form == "..." else f"be [{form}]")
+        if not 1 <= x.shape[-1] <= HEAD_DIMS[-1]:
+            raise checks.bad_shape(name, x, f"have a head dimension from 1 to {HEAD_DIMS[-1]}")
+    if key.shape[-1] != query.shape[-1]:
+        raise checks.bad_shape(names[1], key, f"have the query's head dimension, {query.shape[-1]}")
+    return result
+
+
+def check_heads(names: tuple[str, str, str], query: Tensor, key: Tensor, value: Tensor) -> None:
+    """Heads are dimension 1."""
+    heads, key_heads = query.shape[1], key.shape[1]
+    if heads != key_heads and (key_heads == 0 or heads % key_heads):
+        raise checks.bad_shape(names[1], key, f"have a number of heads that divides the query's {heads}")
+    if value.shape[:-1] != key.shape[:-1]:
+        raise checks.bad_shape(names[2], value, f"start as {names[1]} does, with {list(key.shape[:-1])}")
+
+
+def checked_mask(name: str, mask: Tensor, query: Tensor, scores: tuple[int, ...]) -> Tensor:
+    """With as many dimensions as the scores. Autocast leaves a float32 mask alone: its lowest values would overflow."""
+    if isinstance(mask, Tensor) and mask.dtype != torch.float32:
+        mask = cast(mask, autocast_dtype(query))
+    checks.tensor(name, mask, (torch.bool, query.dtype, torch.float32), query)
+    checks.broadcasts(name, mask, scores)
+    return mask[(None,) * (len(scores) - mask.ndim)]
+
+
+def band(causal: str | None, window: Any) -> tuple[int, int, bool]:
+    checks.choice("causal", causal, (None, "top_left", "bottom_right"))
+    before = after = UNBOUNDED
+    if window is not None:
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise TypeError(f"window is {window!r}; it must be a pair (left, right), each an integer or None")
+        for side in window:
+            checks.natural("a side of window", 0 if side is None else side)
+        before, after = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
+    return before, 0 if causal else after, causal == "bottom_right"
+
+
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, layout: Layout | None = None
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, for checked tensors of four dimensions."""
+    causal, window, softcap, sinks, dropout_p, scale = options
+    limits, seed = band(causal, window), None
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    else:
+        checks.finite("scale", scale)
+        if scale < 1e-30:  # the kernels take the maximum before they scale, and need a positive float32
+            query, scale = (-query, -scale) if scale < -1e-30 else (query * scale, 1.0)
+    if softcap is not None:
+        checks.finite("softcap", softcap)
+        if softcap <= 0:
+            raise ValueError(f"softcap is {softcap}; it must be positive, or None")
+    if sinks is not None:
+        checks.tensor("sinks", sinks, FLOATS, query)
+        checks.shape("sinks", sinks, sinks.shape == query.shape[1:2], "have one value for each query head")
+        sinks = sinks.float()
+    checks.number("dropout_p", dropout_p)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
+    if dropout_p > 0:  # drawn on the device by PyTorch's generator, so graphs and checkpointing treat it as their own
+        seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=query.device)
+    where = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
+    numbers = float(scale), *limits, float(softcap or 0), float(dropout_p)
+    training = needs_gradient(query, key, value, mask, sinks)
+    return attention(query, key, value, mask, sinks, seed, *where, *numbers, training)[:2]

@@ -1,0 +1,94 @@
+"""One attention problem as the operators receive it, and as the kernels want it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tir_kernels.ops import checks
+from tir_kernels.ops.checks import NAMES
+from tir_kernels.ops.tensors import in_vectors, one_pass
+from tir_kernels.specs.attention import HEAD_DIMS
+
+UNBOUNDED = 2 * checks.LONGEST  # a side of the band that excludes no key
+
+# The operators' leading arguments, in the order of `Problem`.
+SCHEMA = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? seed, Tensor? first, Tensor? second, "
+    "str layout, SymInt longest_query, SymInt longest_key, float scale, SymInt before, SymInt after, bool bottom_right, "
+    "float softcap, float dropout_p"
+)
+TENSORS = 8
+
+
+class Problem(NamedTuple):
+    """Queries, keys and values have four dimensions. Query i sees keys from `before` its diagonal to `after` it."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None  # four dimensions, each whole or 1
+    sinks: Tensor | None  # float32
+    seed: Tensor | None  # of dropout
+    first: Tensor | None  # "varlen": the queries' offsets; "cache" and "paged": the lengths
+    second: Tensor | None  # "varlen": the keys' offsets; "paged": the table of pages
+    layout: str
+    longest_query: int
+    longest_key: int
+    scale: float  # positive
+    before: int
+    after: int
+    bottom_right: bool
+    softcap: float  # 0 for none
+    dropout_p: float
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """What the choice of a kernel goes by: B, H, Hkv, L and S."""
+        batches = len(self.first) - 1 if self.first is not None and self.layout == "varlen" else len(self.query)
+        return batches, self.query.shape[1], self.key.shape[1], self.longest_query, self.longest_key
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no query has a key."""
+        return 0 in self.sizes or not self.key.numel()
+
+    @property
+    def mask_by_row(self) -> bool:
+        return self.mask is not None and self.key.shape[2] > 1 and (self.mask.shape[3] == 1 or self.mask.stride(3) == 0)
+
+    @property
+    def unit(self) -> float:
+        """What turns the logits that the kernels keep into natural ones."""
+        return 1.0 if self.softcap or (self.mask is not None and self.mask.dtype != torch.bool) else self.scale
+
+    def features(self) -> tuple[Any, ...]:
+        """The fields of `AttentionFeatures`."""
+        query, mask = self.query, None if self.mask is None else NAMES[self.mask.dtype]
+        dims = (next(dim for dim in HEAD_DIMS if dim >= x.shape[3]) for x in (query, self.value))
+        extras = self.mask_by_row, self.softcap > 0, self.seed is not None, one_pass(query)
+        return NAMES[query.dtype], *dims, self.layout, mask, *extras
+
+    def arguments(self) -> list[Any]:
+        """What the forward and the backward kernels all take first."""
+        checks.lengths("the batch, the heads and the lengths", *self.sizes, self.query.shape[2], self.key.shape[2])
+        arguments: list[Any] = [in_vectors(x) for x in (self.query, self.key, self.value)]
+        arguments += [x for x in (self.first, self.second) if x is not None]
+        arguments += [self.longest_query, self.longest_key] if self.layout == "varlen" else []
+        arguments += [self.scale, self.before, self.after, int(self.bottom_right)]
+        arguments += [self.softcap] if self.softcap else []
+        if self.mask is not None:
+            mask = self.mask.view(torch.uint8) if self.mask.dtype == torch.bool else self.mask
+            arguments += [(mask if self.mask_by_row else in_vectors(mask)).expand(*self.query.shape[:3], -1)]
+        if self.seed is not None:
+            kept = 1 - self.dropout_p
+            arguments += [self.seed, min(round(self.dropout_p * 2**32), 2**32 - 1), 1 / kept if kept else 0.0]
+        return arguments
+
+
+def empty_like_heads(x: Tensor, width: int, by_token: bool = False) -> Tensor:
+    """[B, H, L, width]. If x has its heads side by side in memory, so has this: the model's transpose is then free."""
+    B, H, L, _ = x.shape
+    if by_token or 0 < x.stride(1) < x.stride(2):
+        return x.new_empty_strided((B, H, L, width), (L * H * width, width, H * width, 1))
+    return x.new_empty((B, H, L, width))

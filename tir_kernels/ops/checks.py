@@ -1,0 +1,77 @@
+"""Checks of arguments. Each message names the argument, its value and what is accepted."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HALVES = (torch.float16, torch.bfloat16)
+FLOATS = (*HALVES, torch.float32)
+NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.bool)}
+LONGEST = 2**29  # of any one dimension: sums and differences of positions then fit 32 bits
+
+
+def tensor(name: str, x: Any, dtypes: Collection[torch.dtype], beside: Tensor | None = None) -> None:
+    """`beside` is the operator's first tensor, whose device all others must share."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be {' or '.join(map(str, dict.fromkeys(dtypes)))}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is a {'nested' if x.is_nested else x.layout} tensor; it must be a plain strided one")
+    if beside is not None and x.device != beside.device:
+        raise ValueError(f"{name} is on {x.device}; it must be on {beside.device}, with the other tensors")
+
+
+def shape(name: str, x: Tensor, right: Any, wanted: str) -> None:
+    if not right:
+        raise bad_shape(name, x, wanted)
+
+
+def bad_shape(name: str, x: Tensor, wanted: str) -> ValueError:
+    return ValueError(f"{name} has shape {list(x.shape)}; it must {wanted}")
+
+
+def broadcasts(name: str, x: Tensor, target: Sequence[int]) -> None:
+    pairs = zip(reversed(x.shape), reversed(target), strict=False)
+    if x.ndim > len(target) or not all(size == wanted or size == 1 for size, wanted in pairs):
+        raise bad_shape(name, x, f"broadcast to {list(target)}")
+
+
+def common_shape(name: str, x: Tensor, leading: Sequence[int], others: Sequence[int]) -> tuple[int, ...]:
+    """What `leading`, some of the dimensions of x, and `others` broadcast to."""
+    rank = max(len(leading), len(others))
+    pairs = list(zip(*((1,) * (rank - len(sizes)) + tuple(sizes) for sizes in (leading, others)), strict=True))
+    if not all(a == b or a == 1 or b == 1 for a, b in pairs):
+        raise bad_shape(name, x, f"have leading dimensions that broadcast with {list(others)}")
+    return tuple(b if a == 1 else a for a, b in pairs)
+
+
+def number(name: str, x: Any) -> None:
+    if isinstance(x, bool) or not isinstance(x, int | float | torch.SymInt | torch.SymFloat):
+        raise TypeError(f"{name} is {x!r}; it must be a real number")
+
+
+def finite(name: str, x: Any) -> None:
+    number(name, x)
+    if not -math.inf < x < math.inf:
+        raise ValueError(f"{name} is {x}; it must be finite")
+
+
+def natural(name: str, x: Any) -> None:
+    if isinstance(x, bool) or not isinstance(x, int | torch.SymInt):
+        raise TypeError(f"{name} is {x!r}; it must be an integer")
+    if x < 0:
+        raise ValueError(f"{name} is {x}; it must be 0 or more")
+
+
+def choice(name: str, x: Any, options: Sequence[str | None]) -> None:
+    if not (x is None or isinstance(x, str)) or x not in options:
+        raise ValueError(f"{name} is {x!r}; it must be one of {', '.join(map(repr, options))}")
+
+
+def lengths(names: str, *sizes: int) -> None:
+    if max(sizes) > LONGEST:
+        raise ValueError(f"{names} are {', '.join(map(str, sizes))}; each must be at most {LONGEST}")

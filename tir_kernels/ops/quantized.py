@@ -1,0 +1,155 @@
+"""The product with a packed quantized weight (`specs.packing`), and its input's gradient."""
+
+import math
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tir_kernels import runtime
+from tir_kernels.ops import checks
+from tir_kernels.ops.activations import GRADIENTS, activated
+from tir_kernels.ops.checks import HALVES, NAMES
+from tir_kernels.ops.gemm import multiply
+from tir_kernels.ops.library import Operator, needs_gradient
+from tir_kernels.ops.products import addend_for
+from tir_kernels.ops.tensors import autocast_dtype, cast, in_vectors
+from tir_kernels.runtime.choice.products import dequantizer
+from tir_kernels.specs import Dequantize, QuantizedMatmul, packing
+
+SCRATCH = 2**26  # elements of a dequantized weight that exist at once: 128 MiB
+BAND = 256  # a band of the weight starts at a multiple of this, so at the start of a tile and of any group
+
+
+@cache
+def spec_for(dtype: torch.dtype, scales: torch.dtype, zeros: bool, bias: bool, *rest: Any) -> QuantizedMatmul:
+    bits, group_size, activation = rest
+    return QuantizedMatmul(NAMES[dtype], "bias" if bias else None, activation, bits, group_size, zeros, NAMES[scales])
+
+
+def bands(length: int, other: int) -> Iterator[slice]:
+    """Cuts one side of the weight into equal bands, so that each fits the scratch memory."""
+    width = -(-length // (BAND * math.ceil(length * other / SCRATCH))) * BAND
+    return (slice(start, min(start + width, length)) for start in range(0, length, width))
+
+
+def dequantized(spec: Dequantize, packed: list[Tensor], outputs: slice, inputs: slice) -> Tensor:
+    """weight[outputs, inputs] as [1, 1, rows, columns]."""
+    words, *factors = packed
+    words = words[inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
+    factors = [x[inputs.start // spec.group_size if spec.group_size else 0 :, outputs.start :] for x in factors]
+    out = words.new_empty((outputs.stop - outputs.start, inputs.stop - inputs.start), dtype=getattr(torch, spec.dtype))
+    runtime.select(spec, (), out.device).function(words, *factors, out)
+    return out[None, None]
+
+
+def allocate(x: Tensor, words: Any, scales: Any, zeros: Any, bias: Any, features: int, *rest: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], features))
+
+
+def compute(
+    x: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    features: int,
+    bits: int,
+    group_size: int | None,
+    activation: str | None,
+) -> Tensor:
+    out, K = allocate(x, words, scales, zeros, bias, features), x.shape[-1]
+    if not out.numel():
+        return out
+    y = out.view(-1, features)
+    if K == 0:
+        multiply(y[None, None, :, :0], y[None, None, :, :0], y[None, None], bias, 1.0, 1.0, activation)
+        return out
+    checks.lengths("the product's M, N and K", len(y), features * packing.WORDS_AN_OUTPUT, K)
+    x, packed = in_vectors(x.reshape(-1, K)), [in_vectors(t) for t in (words, scales, zeros) if t is not None]
+    spec = spec_for(x.dtype, scales.dtype, zeros is not None, bias is not None, bits, group_size, activation)
+    launcher = runtime.select(spec, (1, len(y), features, K), x.device)
+    if not isinstance(launcher.kernel.spec, Dequantize):
+        launcher.function(x, *packed, y, 1.0, *(() if bias is None else (1.0, bias)))
+        return out
+    for band in bands(features, K):
+        weight = dequantized(launcher.kernel.spec, packed, band, slice(0, x.shape[-1]))
+        multiply(x[None, None], weight, y[None, None, :, band], None if bias is None else bias[band], 1.0, 1.0, activation)
+    return out
+
+
+def allocate_gradient(grad: Tensor, words: Any, scales: Any, zeros: Any, features: int, *rest: Any) -> Tensor:
+    return grad.new_empty((*grad.shape[:-1], features))
+
+
+def compute_gradient(
+    grad: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | None, features: int, bits: int, group_size: int | None
+) -> Tensor:
+    """grad @ weight, for a weight with `features` inputs."""
+    out, N = allocate_gradient(grad, words, scales, zeros, features), grad.shape[-1]
+    if not out.numel() or N == 0:
+        return out.zero_()
+    spec = dequantizer(spec_for(grad.dtype, scales.dtype, zeros is not None, False, bits, group_size, None))
+    grad, rows = in_vectors(grad.reshape(1, 1, -1, N)), out.view(1, 1, -1, features)
+    packed = [in_vectors(t) for t in (words, scales, zeros) if t is not None]
+    for band in bands(features, N):
+        weight = dequantized(spec, packed, slice(0, N), slice(band.start, band.stop + -band.stop % 8))
+        multiply(grad, weight.mT, rows[..., band], None, 1.0, 0.0, None)
+    return out
+
+
+def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, words, scales, zeros, bias, ctx.outputs, ctx.bits, ctx.group_size, ctx.activation = inputs
+    ctx.save_for_backward(words, scales, zeros, *((x, bias) if ctx.activation else ()))
+    ctx.inputs = x.shape[-1]
+
+
+def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    packed, form = ctx.saved_tensors[:3], (ctx.bits, ctx.group_size)
+    if ctx.activation:
+        x, bias = ctx.saved_tensors[3:]
+        grad = GRADIENTS[ctx.activation](grad, quantized_matmul(x, *packed, bias, ctx.outputs, *form, None))
+    grad_x = input_gradient(grad, *packed, ctx.inputs, *form) if ctx.needs_input_grad[0] else None
+    grad_bias = grad.sum_to_size(ctx.outputs) if ctx.needs_input_grad[4] else None
+    return grad_x, None, None, None, grad_bias, *[None] * 4
+
+
+def save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:4])
+    ctx.arguments = inputs[0].shape[-1], *inputs[5:]
+
+
+def second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return quantized_matmul(grad, *ctx.saved_tensors, None, *ctx.arguments, None), *[None] * 6
+
+
+quantized_matmul = Operator("quantized_matmul", compute, allocate)
+quantized_matmul.differentiate(save, backward)
+input_gradient = Operator("quantized_matmul_backward", compute_gradient, allocate_gradient)
+input_gradient.differentiate(save_for_second, second_backward)
+
+
+def packed_linear(
+    input: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    *,
+    out_features: int,
+    bits: int,
+    group_size: int | None,
+    activation: str | None,
+) -> Tensor:
+    """Scales and zero points are [groups, outputs rounded up to 16]."""
+    input = cast(input, autocast_dtype(input))
+    checks.tensor("input", input, HALVES)
+    if bias is not None:
+        bias = addend_for("bias", bias, input, input.dtype, (out_features,))
+
+    def product(fused: str | None) -> Tensor:
+        return quantized_matmul(input, words, scales, zeros, bias, out_features, bits, group_size, fused)
+
+    return activated(product, activation, needs_gradient(input, bias))

@@ -1,0 +1,56 @@
+"""Tensors as the kernels want them: rows of whole, aligned vectors. What is so already is not copied."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from tir_kernels.ops.checks import FLOATS
+
+VECTOR = 16  # bytes
+
+
+def alignment(x: Tensor) -> int:
+    """The most bytes, up to a vector, that divide the address, the strides and the length of dense rows."""
+    *outer, length = x.shape
+    strides = [stride for size, stride in zip(outer, x.stride(), strict=False) if size > 1]
+    return math.gcd(VECTOR, x.data_ptr(), math.gcd(length, *strides) * x.element_size())
+
+
+def has_dense_rows(x: Tensor) -> bool:
+    return x.stride(-1) == 1 or x.shape[-1] == 1
+
+
+def unique(x: Tensor) -> Tensor:
+    """x without the repeats along its leading dimensions of stride 0."""
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride()[:-1])]
+
+
+def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """x, or a copy whose rows are padded with zeros to whole vectors."""
+    dtype = dtype or x.dtype
+    if x.stride(-1) == 1 and x.dtype == dtype and alignment(x) == VECTOR:
+        return x
+    source, length = unique(x), x.shape[-1]
+    copy = source.new_empty((*source.shape[:-1], length + -length % (VECTOR // dtype.itemsize)), dtype=dtype)
+    copy[..., :length] = source
+    if copy.shape[-1] > length:
+        copy[..., length:] = 0
+    return copy.expand(*x.shape[:-1], -1)
+
+
+def autocast_dtype(x: object) -> torch.dtype | None:
+    """The dtype that autocast would give x, if it is on."""
+    if isinstance(x, Tensor) and x.dtype in FLOATS and not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return None
+
+
+def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """What is not a floating tensor is left for the checks to name."""
+    return x.to(dtype) if dtype and isinstance(x, Tensor) and x.dtype in FLOATS else x
+
+
+def one_pass(x: Tensor) -> bool:
+    """Whether PyTorch's settings let float32 products run as a single TF32 pass."""
+    return x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
