@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """The same as `tir-kernels bench`."""
 
-import typer
+import sys
 
-from tir_kernels.cli.bench import bench
+from tir_kernels.cli import main
 
 if __name__ == "__main__":
-    typer.run(bench)
+    main(["bench", *sys.argv[1:]])

@@ -56,7 +56,7 @@ class AttentionCase:
         forward = 4 * self.batch * self.heads * self.length**2 * self.dim / (2 if self.causal else 1)
         return forward * (2.5 if self.backward else 1) if self.window is None else None
 
-    def passes(self, forward: Callable[[], Tensor], inputs: list[Tensor], upstream: Tensor) -> Calls:
+    def passes(self, forward: Callable[[], Any], inputs: list[Tensor], upstream: Tensor) -> Calls:
         """Autograd runs a backward pass on its forward's stream, so prepare on the stream that will be captured."""
         if not self.backward:
             return [forward]
