@@ -52,13 +52,12 @@ def unroll(sch: Schedule, *loops: LoopRV) -> None:
         sch.unroll(loop)
 
 
-def launch(sch: Schedule, occupancy: int = 1, group: int = 1, reverse: bool = False) -> None:
-    """A thread block for each tile. `group` values of the loop before the last are launched together."""
+def launch(sch: Schedule, group: int = 1, over: int = 1, reverse: bool = False) -> None:
+    """A thread block for each tile. `group` values of the `over` loops before the last are launched together."""
     loops = sch.get_loops("tile")
     for loop in loops:
         sch.annotate(loop, marks.GRID, 1)
-    sch.annotate(loops[0], marks.OCCUPANCY, occupancy)
-    sch.annotate(loops[-2], marks.GROUP, group)
+    sch.annotate(loops[-1 - over], marks.GROUP, group)
     sch.annotate(loops[-1], marks.REVERSE, int(reverse))
 
 

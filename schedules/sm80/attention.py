@@ -13,7 +13,7 @@ from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, Bac
 
 def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     warps = Warps(config.warps)
-    launch_by_heads(sch, config.group, reverse=True)  # under a causal mask the last tiles take longest
+    launch(sch, config.group, over=2, reverse=True)  # under a causal mask the last tiles take longest
     place_buffers(sch, shared=[] if config.split else results(sch))
     for name in named(sch, LOAD):
         copy_in(sch, name, warps)
@@ -28,7 +28,7 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
     warps = Warps(config.warp_rows, config.warp_cols)
-    launch_by_heads(sch, config.group, reverse=spec.gradients == "q")
+    launch(sch, config.group, over=2, reverse=spec.gradients == "q")
     # Where warps share a row of the scores, each needs the others' weights for the products that follow.
     place_buffers(sch, shared=[*results(sch), *(("p", "ds") if config.warp_cols > 1 else ())])
     for name in named(sch, LOAD):
@@ -55,8 +55,3 @@ def add_query_gradient(sch: Schedule, spec: AttentionBackward, config: BackwardC
     grid = warps.over(config.cols, config.width(spec.head_dim))
     multiply(sch, "dq", grid, spec.tf32)
     elementwise(sch, named(sch, ADD), grid)
-
-
-def launch_by_heads(sch: Schedule, group: int, reverse: bool) -> None:
-    sch.fuse(*sch.get_loops("tile")[-3:-1])
-    launch(sch, group=group, reverse=reverse)

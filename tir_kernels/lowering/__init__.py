@@ -4,7 +4,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.tirx import For, PrimFunc
 
-from tir_kernels.lowering import addresses, barriers, copies, fragments, instructions, launch, pipeline, shared
+from tir_kernels.lowering import addresses, barriers, copies, fragments, instructions, invariants, launch, pipeline, shared
 from tir_kernels.lowering.ir import rewrite
 
 PIPELINE = "tir_kernels"
@@ -31,7 +31,8 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
         fragments.allocate_registers,
     ):
         body = step(body, threads)
-    body = rewrite(shared.place_tiles(body, threads, pool), For, without_marks)
+    body = invariants.hoist_invariants(shared.place_tiles(body, threads, pool), threads)
+    body = rewrite(body, For, without_marks)
     return func.with_body(launch.wrap(body, threads))
 
 

@@ -1,11 +1,14 @@
 """Addresses in global memory. Positions fit 32 bits; their products with strides need not."""
 
+from collections.abc import Sequence
+
 from tvm import tirx
 from tvm.ir import Expr, TensorLoad
 from tvm.script import tirx as T
 from tvm.tirx import Buffer, BufferStore, Evaluate, For, ForKind, Stmt
 
 from tir_kernels.lowering import marks
+from tir_kernels.lowering.invariants import invariant
 from tir_kernels.lowering.ir import (
     buffers,
     find,
@@ -20,8 +23,16 @@ from tir_kernels.lowering.ir import (
 )
 from tir_kernels.lowering.launch import Launch
 
+# As C++, nvcc would take every row's address out of the loop and keep it in two registers. The operators see to it that
+# the stride fits 32 bits.
+ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, int distance, int stride) {
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(distance), "l"(address));
+  return address;
+}
+"""
 
-def offset(buffer: Buffer, indices: list[Expr]) -> Expr:
+
+def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     products = (index.astype("int64") * stride for index, stride in zip(indices, buffer.strides, strict=True))
     return sum(products, T.int64(0))
 
@@ -35,27 +46,33 @@ class Addresses:
         self.loops = {loop.loop_var for loop in loops}
         self.unrolled = {loop.loop_var for loop in loops if loop.kind != ForKind.SERIAL}
 
+    def is_constant(self, term: Expr) -> bool:
+        """Once nvcc has unrolled the loops."""
+        return all(var in self.unrolled for var in find(term, tirx.Var))
+
+    def moves(self, term: Expr) -> bool:
+        return mentions(term, self.loops)
+
     def pointer(self, load: TensorLoad) -> Expr:
-        """One pointer a thread, plus a distance that all threads share: the threads themselves multiply nothing."""
-        buffer = load.source
-
-        def varies(term: Expr) -> bool:
-            return isinstance(term, tirx.IntImm) or mentions(term, self.loops)
-
-        moving, fixed = zip(*(partition(self.simplify(index), varies) for index in load.indices), strict=True)
-        origin = tirx.ptr_byte_offset(buffer.data, offset(buffer, list(fixed)) * item_bytes(buffer), buffer.dtype)
-        return tirx.ptr_byte_offset(origin, offset(buffer, list(moving)) * item_bytes(buffer), buffer.dtype)
+        """One pointer a thread, moved once a step. Each of its rows is then one instruction away, and no register."""
+        buffer, item = load.source, item_bytes(load.source)
+        *outer, row, col = map(self.simplify, load.indices)
+        (down, row), (across, col) = partition(row, self.is_constant), partition(col, self.is_constant)
+        moving, fixed = zip(*(partition(index, self.moves) for index in (*outer, row, col)), strict=True)
+        origin = invariant(T.reinterpret("uint64", buffer.data) + (offset(buffer, fixed) * item).astype("uint64"))
+        address, stride = origin + (offset(buffer, moving) * item).astype("uint64"), buffer.strides[-2].astype("int32")
+        address = T.cuda.func_call("rows_down", address, down * item, stride, source_code=ROWS_DOWN, return_type="uint64")
+        return tirx.ptr_byte_offset(T.reinterpret("handle", address), across * item, buffer.dtype)
 
     def test(self, condition: Expr) -> Expr:
         """a < b as (a constant, once unrolled) < (one bound for all of a thread's rows)."""
         if not isinstance(condition, tirx.LT):
             return condition
-
-        def is_constant(term: Expr) -> bool:
-            return all(var in self.unrolled for var in find(term, tirx.Var))
-
-        constant, rest = partition(condition.a, is_constant)
-        return constant < condition.b - rest
+        constant, rest = partition(self.simplify(condition.a), self.is_constant)
+        if self.moves(condition.b):
+            return constant < condition.b - rest
+        moving, fixed = partition(rest, self.moves)
+        return constant < (invariant(condition.b - fixed) if mentions(fixed, self.digits) else condition.b - fixed) - moving
 
 
 def lower_atomics(body: Stmt, launch: Launch) -> Stmt:

@@ -1,5 +1,6 @@
 """From blocks and loops to one thread's program, and from that program to a launch."""
 
+import math
 from dataclasses import dataclass, field
 
 from tvm import s_tir, tirx
@@ -95,38 +96,41 @@ def locate_block(grid: list[For], block: Expr) -> list[Stmt]:
         index = index.astype("int32")
         binds.append(Bind(loop.loop_var, loop.extent - 1 - index if mark(loop, marks.REVERSE) else index))
 
-    def peel(number: Expr, extent: Expr, last: bool) -> tuple[Expr, Expr]:
-        return (number, number) if last else (let(T.truncdiv(number, extent)), let(tirx.truncmod(number, extent)))
+    def divide(number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
+        return let(T.truncdiv(number, divisor)), let(tirx.truncmod(number, divisor))
 
-    rest, left = unsigned(block), list(grid)
-    while left:
-        inner = left.pop()
-        if not (left and int(mark(left[-1], marks.GROUP) or 1) > 1):
-            rest, index = peel(rest, unsigned(inner.extent), not left)
-            settle(inner, index)
-            continue
-        outer = left.pop()
-        group, height, width = unsigned(int(mark(outer, marks.GROUP))), unsigned(outer.extent), unsigned(inner.extent)
-        rest, within = peel(rest, height * width, not left)
-        band, within = peel(within, group * width, False)
-        column, row = peel(within, T.min(group, height - band * group), False)
-        settle(outer, band * group + row)
-        settle(inner, column)
+    def peel(number: Expr, loops: list[For], last: bool = False) -> Expr:
+        """Settle these loops. What remains of the number belongs to those around them, unless they are the last."""
+        for loop in reversed(loops):
+            number, index = (number, number) if last and loop is loops[0] else divide(number, unsigned(loop.extent))
+            settle(loop, index)
+        return number
+
+    start = next((n for n, loop in enumerate(grid) if int(mark(loop, marks.GROUP) or 1) > 1), None)
+    if start is None:
+        peel(unsigned(block), grid, last=True)
+        return binds
+    group, width = unsigned(int(mark(grid[start], marks.GROUP))), unsigned(grid[-1].extent)
+    height = unsigned(math.prod(loop.extent for loop in grid[start:-1]))
+    rest, within = divide(unsigned(block), height * width) if start else (block, unsigned(block))
+    band, within = divide(within, group * width)
+    column, row = divide(within, T.min(group, height - band * group))
+    settle(grid[-1], column)
+    peel(band * group + row, grid[start:-1], last=True)
+    peel(rest, grid[:start], last=True)
     return binds
 
 
 def wrap(body: Stmt, launch: Launch) -> Stmt:
-    block, blocks = Var("block", "int32"), tirx.const(1, "int32")
-    for loop in launch.grid:
-        blocks *= loop.extent
+    block, blocks = Var("block", "int32"), math.prod(loop.extent for loop in launch.grid)
     number = unsigned(launch.thread)
     digits = [
         Bind(var, tirx.truncmod(T.truncdiv(number, unsigned(stride)), unsigned(extent)).astype("int32"))
         for (stride, extent), var in launch.digits.items()
     ]
     body = sequence([*digits, *locate_block(launch.grid, block), body])
-    occupancy = max(int(mark(loop, marks.OCCUPANCY) or 1) for loop in launch.grid)
-    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(occupancy), body)
+    # Told that one block a multiprocessor will do, ptxas spends registers on hiding latency.
+    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), body)
     for var, tag, extent in ((launch.thread, "threadIdx.x", T.int32(launch.threads)), (block, "blockIdx.x", blocks)):
         body = AttrStmt(tirx.IterVar(Range(0, extent), var, 1, tag), "thread_extent", extent, body)
     return body

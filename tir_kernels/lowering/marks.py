@@ -1,9 +1,8 @@
 """The loop annotations by which a schedule tells the lowering what to do. `intrinsics.warp.THREADS` is one more."""
 
 GRID = "tk.grid"  # each iteration is a thread block; nested loops make one grid, the innermost fastest
-GROUP = "tk.group"  # = n: blocks start in the order n of this loop, all of the next, the next n of this
+GROUP = "tk.group"  # = n: blocks start in the order n rows, all of the last loop, the next n rows. Rows run from here
 REVERSE = "tk.reverse"  # its last iterations start first
-OCCUPANCY = "tk.occupancy"  # = n: leave registers for n blocks a multiprocessor
 
 COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile from global memory
 ASYNC, THROUGH_REGISTERS = "async", "registers"

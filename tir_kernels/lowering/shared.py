@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from tvm import tirx
-from tvm.ir import Expr
+from tvm.ir import Call, Expr
 from tvm.tirx import Buffer, Stmt
 
 from tir_kernels.intrinsics.warp import SHARED
+from tir_kernels.lowering.invariants import invariant
 from tir_kernels.lowering.ir import (
     buffers,
+    find,
+    is_call,
     item_bytes,
     like,
     mentions,
     partition,
     reindex,
+    rewrite,
     sequence,
     shape_of,
     size_bytes,
@@ -54,8 +57,16 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
     for tile, span in pool.spans.items():
         view = like(tile, [math.prod(shape_of(tile))])
         declarations.append(tirx.DeclBuffer(view, data=tirx.ptr_byte_offset(memory.data, span.start, tile.dtype)))
-        moves[tile] = view, partial(layouts.offset, tile)
-    return sequence([*declarations, reindex(body, moves)])
+        moves[tile] = view, lambda at, tile=tile: [layouts.offset(tile, at, 1)]
+
+    def in_bytes(call: Call) -> Expr:
+        """An instruction's operand then needs no scaling, and takes the rest of its address as an immediate."""
+        if not (is_call(call, "address_of") and (tile := call.args[0].source) in pool.spans):
+            return call
+        place = layouts.offset(tile, list(call.args[0].indices), item_bytes(tile))
+        return tirx.ptr_byte_offset(memory.data, place + pool.spans[tile].start, tile.dtype)
+
+    return sequence([*declarations, reindex(rewrite(body, Call, in_bytes), moves)])
 
 
 class Layouts:
@@ -63,8 +74,10 @@ class Layouts:
 
     def __init__(self, body: Stmt, launch: Launch) -> None:
         self.analyzer, self.digits = launch.analyzer(body), launch.extents()
+        self.loops = {loop.loop_var for loop in find(body, tirx.For)}
 
-    def offset(self, tile: Buffer, indices: list[Expr]) -> list[Expr]:
+    def offset(self, tile: Buffer, indices: list[Expr], unit: int) -> Expr:
+        """Of an element within its tile, counting `unit` for each element."""
         (*outer, rows, cols), item = shape_of(tile), item_bytes(tile)
         *lead, row, col = indices
         plane = tirx.const(0, "int32")
@@ -72,7 +85,7 @@ class Layouts:
             plane = plane * size + index
         panel = math.gcd(cols, LINE // item)
         if rows % 8 or panel * item < 32 or tile.dtype == "int32":  # words are laid out for their readers already
-            return [(plane * rows + row) * cols + col]
+            return ((plane * rows + row) * cols + col) * unit
 
         def swizzled(row: Expr, col: Expr) -> tuple[Expr, Expr]:
             """The bits that the swizzle changes, and the rest."""
@@ -89,7 +102,10 @@ class Layouts:
         if not (self.apart(my_row, rest_row, 8) and self.apart(my_col, rest_col, panel)):
             my_row, my_col, rest_row, rest_col = row, col, *[tirx.const(0, "int32")] * 2
         (my_low, mine), (low, rest) = swizzled(my_row, my_col), swizzled(rest_row, rest_col)
-        return [((my_low ^ low) * (16 // item) + mine) + (rest + plane * (rows * cols))]
+        piece, own = 16 // item * unit, my_low * (16 // item * unit) + mine * unit
+        if unit > 1 and not mentions(own, self.loops):
+            return (invariant(own) ^ low * piece) + (rest + plane * (rows * cols)) * unit
+        return ((my_low ^ low) * piece + mine * unit) + (rest + plane * (rows * cols)) * unit
 
     def is_own(self, term: Expr) -> bool:
         return mentions(term, self.digits)

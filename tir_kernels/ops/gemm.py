@@ -51,9 +51,9 @@ def folds(a: Tensor) -> bool:
 
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
     """The operand with its dense axis last, and whether that took a transpose."""
-    if x.stride(-2) == 1 and x.shape[-2] > 1 and not (x.stride(-1) == 1 and x.shape[-1] > 1):
-        return x.mT, True
-    return (x if has_dense_rows(x) else in_vectors(x)), False
+    transposed = x.stride(-2) == 1 and x.shape[-2] > 1 and not (x.stride(-1) == 1 and x.shape[-1] > 1)
+    x = x.mT if transposed else x
+    return (x if has_dense_rows(x) else in_vectors(x)), transposed
 
 
 def multiply(

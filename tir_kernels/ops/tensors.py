@@ -8,6 +8,7 @@ from torch import Tensor
 from tir_kernels.ops.checks import FLOATS
 
 VECTOR = 16  # bytes
+FARTHEST = 2**31  # the kernels step from row to row with a 32-bit stride
 
 
 def alignment(x: Tensor) -> int:
@@ -18,7 +19,7 @@ def alignment(x: Tensor) -> int:
 
 
 def has_dense_rows(x: Tensor) -> bool:
-    return x.stride(-1) == 1 or x.shape[-1] == 1
+    return (x.stride(-1) == 1 or x.shape[-1] == 1) and (x.stride(-2) < FARTHEST or x.shape[-2] == 1)
 
 
 def unique(x: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ def unique(x: Tensor) -> Tensor:
 def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """x, or a copy whose rows are padded with zeros to whole vectors."""
     dtype = dtype or x.dtype
-    if x.stride(-1) == 1 and x.dtype == dtype and alignment(x) == VECTOR:
+    if x.dtype == dtype and has_dense_rows(x) and alignment(x) == VECTOR:
         return x
     source, length = unique(x), x.shape[-1]
     copy = source.new_empty((*source.shape[:-1], length + -length % (VECTOR // dtype.itemsize)), dtype=dtype)

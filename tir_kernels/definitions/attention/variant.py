@@ -56,8 +56,9 @@ class Tile:
         whole = T.likely(tirx.all(bottom + low <= self.left, right <= top + high, right < S))
 
         def logit(i: Expr, j: Expr) -> Expr:
-            first, last = self.position(i) + low - self.left, T.min(self.position(i) + high, S - 1) - self.left
-            return tirx.Select(T.Or(whole, T.And(first <= j, j <= last)), scores(i, j), f32("-inf"))
+            # Unsigned, so that one comparison tests both sides.
+            in_band = T.uint32(self.left + j - self.position(i)) - T.uint32(low) <= T.uint32(high) - T.uint32(low)
+            return tirx.Select(T.Or(whole, T.And(in_band, j < S - self.left)), scores(i, j), f32("-inf"))
 
         return self.compute("logits", logit)
 

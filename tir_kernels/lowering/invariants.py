@@ -1,0 +1,52 @@
+"""Values that a thread works out once, ahead of a scan.
+
+Left to itself nvcc takes an address apart, mixes the thread's share with the step's, and works it all out again in
+every step. So the passes mark each thread's share, and this one binds it before the loop, out of nvcc's sight.
+"""
+
+from tvm import tirx
+from tvm.ir import Call, Expr, Var
+from tvm.script import tirx as T
+from tvm.tirx import Bind, Stmt
+from tvm_ffi import structural_equal
+
+from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.lowering.ir import is_call, mark, rewrite, sequence, statements
+from tir_kernels.lowering.launch import Launch
+
+MARKER = "tk_invariant"
+HIDE = """__forceinline__ __device__ {0}_t hide_{0}({0}_t value) {{
+  asm volatile("" : "+{1}"(value));
+  return value;
+}}
+"""
+CONSTRAINTS = {"int32": "r", "uint64": "l"}
+
+
+def invariant(value: Expr) -> Expr:
+    """`value` must mention no loop's variable."""
+    return value if isinstance(value, tirx.IntImm) else tirx.call_pure_extern(value.ty.dtype, MARKER, value)
+
+
+def hoist_invariants(body: Stmt, launch: Launch) -> Stmt:
+    def hoist(stmt: Stmt) -> Stmt:
+        binds: list[tuple[Expr, Bind]] = []
+
+        def replace(call: Call) -> Expr:
+            if not (is_call(call, "call_pure_extern") and call.args[0].value == MARKER):
+                return call
+            value = call.args[1]
+            if not mark(stmt, SCAN):
+                return value
+            if known := [bind.var for other, bind in binds if structural_equal(other, value)]:
+                return known[0]
+            dtype = str(value.ty.dtype)
+            source = HIDE.format(dtype, CONSTRAINTS[dtype])
+            hidden = T.cuda.func_call(f"hide_{dtype}", value, source_code=source, return_type=dtype)
+            binds.append((value, Bind(Var("own", dtype), hidden)))
+            return binds[-1][1].var
+
+        changed = rewrite(stmt, Call, replace)
+        return sequence([*(bind for _, bind in binds), changed])
+
+    return sequence(map(hoist, statements(body)))
