@@ -90,7 +90,7 @@ def by_lane(sch: Schedule, loops: Sequence[LoopRV], paired: bool = False) -> Loo
     deal(sch, quad, QUAD)
     sch.unroll(outer)
     if len(loops) > 1:
-        run, lane, pair = sch.split(loops[1], [None, 4, 2])
+        run, lane, pair = sch.split(loops[1], [None, 4, min(2, extent(sch, loops[1]) // 4)])
         deal(sch, lane, LANE)
         sch.unroll(run)
         (sch.vectorize if paired else sch.unroll)(pair)

@@ -2,13 +2,15 @@
 
 from tvm.s_tir import Schedule
 
-from tir_kernels.definitions.blocks import ADD, FOLD, LOAD, MAP, PRODUCT, STORE
+from tir_kernels.definitions.blocks import ADD, FOLD, LOAD, MAP, PRODUCT, SELDOM, STORE
 from tir_kernels.intrinsics.warp import SHARED
 from tir_kernels.schedules.memory import copy_in, pipeline
 from tir_kernels.schedules.roles import named, place_buffers, read_index, written
 from tir_kernels.schedules.sm80.steps import elementwise, hold, multiply, results
 from tir_kernels.schedules.threads import Warps, in_fragments, launch
 from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, BackwardConfig
+
+HELD = {"q": "qo", "k": "kv", "v": "k", "kv": "kv", "qkv": "v", "mask": ""}  # the tiles that are only left operands
 
 
 def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
@@ -19,7 +21,7 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
         copy_in(sch, name, warps)
     if config.hold_q:
         hold(sch, "keys", "q", warps)
-    others = named(sch, MAP, FOLD, STORE)
+    others = named(sch, MAP, SELDOM, FOLD, STORE)
     for name in named(sch, PRODUCT):
         multiply(sch, name, warps, spec.tf32)
     elementwise(sch, others, warps)
@@ -34,9 +36,8 @@ def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardCo
     for name in named(sch, LOAD):
         copy_in(sch, name, warps)
     if config.hold:
-        scan, tiles = ("keys", "qo") if spec.gradients == "q" else ("heads", "k" if spec.gradients == "v" else "kv")
-        for tile in tiles:
-            hold(sch, scan, tile, warps)
+        for tile in HELD[spec.gradients]:
+            hold(sch, "keys" if spec.gradients == "q" else "heads", tile, warps)
     others, products = named(sch, MAP, FOLD, STORE), named(sch, PRODUCT)
     if spec.gradients == "qkv":
         products.remove("dq")

@@ -56,7 +56,7 @@ def test_inputs_are_left_alone(device, name):
 def test_inference_mode_in_a_fresh_thread(device, name):
     function, inputs = CALLS[name](device)
     with ThreadPoolExecutor(1) as pool:
-        assert_same(pool.submit(torch.inference_mode()(function), *inputs).result(), function(*inputs))
+        assert_same(pool.submit(torch.inference_mode()(function), *inputs).result(), torch.no_grad()(function)(*inputs))
 
 
 @gpu_only

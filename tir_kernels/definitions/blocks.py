@@ -21,6 +21,7 @@ Place = Callable[..., tuple[Expr, Sequence[Index]]]  # a tile's element -> wheth
 
 ROLE = "tk.role"
 LOAD, STORE, ADD, MAP, FOLD, PRODUCT = "load", "store", "add", "map", "fold", "product"
+SELDOM = "seldom"  # a map that is `x * a[row]` where a is mostly 1, or `x - a[row]` where it is mostly 0
 SCAN = "tk.scan"  # marks the loop of a `scan`
 
 f32 = T.float32
@@ -108,6 +109,10 @@ def assign(target: Buffer, formula: Formula, name: str = "", role: str = MAP) ->
 
 def compute(name: str, shape: Sequence[Index], formula: Formula, dtype: str = "float32") -> Buffer:
     return assign(temporary(name, shape, dtype), formula)
+
+
+def seldom(name: str, shape: Sequence[Index], formula: Formula) -> Buffer:
+    return assign(temporary(name, shape), formula, role=SELDOM)
 
 
 def zeros(name: str, shape: Sequence[Index]) -> Buffer:

@@ -20,7 +20,8 @@ def row_reduction(combine: type[tirx.Max] | type[tirx.Add], cols: int) -> str:
 
     def implement(whole: Buffer, parts: Buffer, quad: Expr, lane: Expr) -> None:
         value = registers("value", 1, "float32")
-        mine = (parts[quad, n + 2 * lane + e] for n in range(0, cols, 8) for e in (0, 1))
+        run = min(2, cols // 4)
+        mine = (parts[quad, n + run * lane + e] for n in range(0, cols, 4 * run) for e in range(run))
         T.buffer_store(value, reduce(combine, mine), [0])
         for distance in (1, 2):
             other = T.tvm_warp_shuffle_xor(T.uint32(0xFFFFFFFF), value[0], distance, 32, 32)

@@ -4,7 +4,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.tirx import For, PrimFunc
 
-from tir_kernels.lowering import addresses, barriers, copies, fragments, instructions, invariants, launch, pipeline, shared
+from tir_kernels.lowering import addresses, barriers, copies, fragments, instructions, invariants, launch, pipeline, shared, shortcuts
 from tir_kernels.lowering.ir import rewrite
 
 PIPELINE = "tir_kernels"
@@ -22,7 +22,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     pool = shared.Pool(body)
     body = barriers.insert_barriers(body, pool.overlap)
     for step in (
-        instructions.unswitch,
+        shortcuts.add_shortcuts,
         instructions.choose_instructions,
         copies.add_fallbacks,
         copies.lower_vectors,

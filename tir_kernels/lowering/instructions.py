@@ -3,10 +3,9 @@
 from tvm import tirx
 from tvm.ir import Call, Expr
 from tvm.script import tirx as T
-from tvm.tirx import For, Stmt
+from tvm.tirx import Stmt
 
-from tir_kernels.definitions.blocks import SCAN
-from tir_kernels.lowering.ir import find, is_call, mark, rebuilt, rewrite, sequence, statements
+from tir_kernels.lowering.ir import is_call, rewrite
 from tir_kernels.lowering.launch import Launch
 
 # exp2f would spend three more instructions on subnormal results. This has no side effect, so nvcc may move it.
@@ -26,21 +25,3 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
         return call
 
     return rewrite(body, Call, choose)
-
-
-def unswitch(body: Stmt, launch: Launch) -> Stmt:
-    """Test a `likely` condition once, ahead of two copies of the loops that depend on it."""
-
-    def visit(stmt: Stmt) -> Stmt:
-        if mark(stmt, SCAN):
-            return rebuilt(stmt, unswitch(stmt.body, launch))
-        hints = [call for call in find(stmt, Call) if is_call(call, "likely")] if isinstance(stmt, For) else []
-        if not hints:
-            return stmt
-
-        def given(value: bool) -> Stmt:
-            return rewrite(stmt, Call, lambda call: T.bool(value) if is_call(call, "likely") else call)
-
-        return tirx.IfThenElse(hints[0].args[0], given(True), given(False))
-
-    return sequence(map(visit, statements(body)))

@@ -13,6 +13,7 @@ STEPS = "tk.steps"  # this loop in a pipeline is unrolled into steps
 PREFETCH = "tk.prefetch"  # this nest in a step runs one step early, across iterations too
 
 FALLBACK = "tk.fallback"  # this nest's vectors turn scalar where the rows in global memory are not aligned
+SELDOM = "tk.seldom"  # this nest multiplies rows by what is mostly 1, or lessens them by what is mostly 0
 ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks add to
 
 # Left by one pass for the next.

@@ -12,13 +12,13 @@ from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.dropout import Dropout
 from tir_kernels.definitions.attention.rescale import LOWEST, Rescale, store_lse, store_statistics
 from tir_kernels.definitions.attention.sequences import Batch, Rows
+from tir_kernels.definitions.attention.softmax import WAYS, Softmax, row_sums
 from tir_kernels.definitions.attention.variant import Tile, Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import (
     Formula,
     Index,
     View,
-    add_up,
     compute,
     count,
     f32,
@@ -27,13 +27,10 @@ from tir_kernels.definitions.blocks import (
     product,
     scan,
     sizes,
-    temporary,
     tensor,
     transposed,
 )
 from tir_kernels.specs import Attention, AttentionConfig
-
-WAYS = 8  # a row's weights go into this many interleaved partial sums, which meet only at the end
 
 
 def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
@@ -57,11 +54,13 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
     with scan("keys", work.steps, peak, sums, acc) as (n, (new_peak, new_sums, new_acc)):
         keys, tile = work.step(n)
         k, to_logits = keys.load("k", x.batch.K, spec.head_dim), x.variant.on(tile)
-        dots = product("dots", q, k)
+        logits, _ = to_logits(product("dots", q, k))
         v = keys.load("v", x.batch.V, spec.value_dim)
-        p, decay = softmax_step(x, tile, to_logits(dots)[0], (peak, sums), (new_peak, new_sums))
-        rescale = Rescale("step", config.rows, lambda i: decay[i], None, last=False)
-        product(new_acc, p, transposed(v), lambda i, d: rescale(i, None, acc[i, d]), config.staged)
+        softmax = Softmax(logits, x.variant.gain, peak, new_peak, exact=spec.dtype == "float32")
+        rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
+        rescaled = blocks.seldom("rescaled", acc.shape, lambda i, d: rescale(i, None, acc[i, d]))
+        p = x.operand(tile, softmax.weights(sums, new_sums))
+        product(new_acc, p, transposed(v), lambda i, d: rescaled[i, d], config.staged)
 
     total = row_sums("total", sums)
     finish = Rescale("final", config.rows, None, lambda i: total[i], last=True)
@@ -78,9 +77,10 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         keys, tile = work.step(n)
         to_logits = x.variant.on(tile)
         dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
-        p, decay = softmax_step(x, tile, to_logits(dots)[0], (peak, sums), (new_peak, new_sums))
+        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, exact=True)
+        p = x.operand(tile, softmax.weights(sums, new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
-        rescale = Rescale("step", config.rows, lambda i: decay[i], lambda i: so_far[i], last)
+        rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
         with scan("values", count(*narrow(x.Out.shape[-1]), chunk)) as (c, _):
             acc = product("acc", p, transposed(keys.load("v", x.batch.V, chunk, c * chunk)))
             place = work.place(x.Out, c * chunk)
@@ -100,26 +100,6 @@ def store_when(when: Expr, name: str, shape: Sequence[int], target: Buffer, plac
     blocks.store(name, shape, target, narrowed, lambda *at: value(*at).astype(target.dtype))
 
 
-def softmax_step(
-    x: "Arguments", tile: Tile, logits: View, old: Sequence[Buffer], new: Sequence[Buffer]
-) -> tuple[Buffer, Buffer]:
-    """Brings each row's peak and sums up to date. Gives the weights, and the factor by which earlier ones shrink."""
-    (peak, sums), (new_peak, new_sums), (rows, cols), gain = old, new, logits.shape, x.variant.gain
-    row_max = blocks.fold(temporary("row_max", (rows,)), cols, lambda i: LOWEST, T.max, lambda i, j: logits[i, j])
-    blocks.assign(new_peak, lambda i: T.max(peak[i], row_max[i]))
-    decay = compute("decay", (rows,), lambda i: T.exp2((peak[i] - new_peak[i]) * gain))
-    weights = tile.compute("weights", lambda i, j: T.exp2((logits[i, j] - new_peak[i]) * gain))
-    add_up(new_sums, cols // WAYS, lambda i, w, j: weights[i, j * WAYS + w], lambda i, w: sums[i, w] * decay[i])
-    if x.dropout:
-        drop, whole = x.dropout.on(tile), weights
-        weights = tile.compute("kept", lambda i, j: drop(whole[i, j], i, j))
-    return tile.compute("p", lambda i, j: weights[i, j], x.spec.dtype).buffer, decay
-
-
-def row_sums(name: str, sums: Buffer) -> Buffer:
-    return add_up(temporary(name, sums.shape[:1]), WAYS, lambda i, w: sums[i, w])
-
-
 class Arguments:
     """With `config.split` the outputs have a leading axis of parts, in float32, for `merge` to join."""
 
@@ -135,6 +115,12 @@ class Arguments:
         self.Stats = tensor("Stats", (*shape[:-2], *sizes("stats_rows"), 2), "float32")
         self.Lse = None if config.split else tensor("Lse", batch.rows, "float32", dense_rows=False)
         self.Running = tensor("Running", shape, "float32") if config.chunk else None
+
+    def operand(self, tile: Tile, weights: Buffer) -> View:
+        """The weights that dropout leaves, in the values' dtype."""
+        drop = self.dropout.on(tile) if self.dropout else None
+        kept = tile.compute("kept", lambda i, j: drop(weights[i, j], i, j)) if drop else weights
+        return tile.compute("p", lambda i, j: kept[i, j], self.spec.dtype)
 
     def kept(self, value: Expr) -> Expr:
         return value * self.dropout.gain if self.dropout else value

@@ -37,7 +37,7 @@ class Rescale:
         """The source, of any dtype, is not read where `first` holds. A term that is None is left out."""
         terms = [] if accumulator is None else [self.alpha[i] * accumulator]
         if source is not None and self.beta is not None:
-            term = self.beta[i] * source.astype("float32")
+            term = source.astype("float32") * self.beta[i]
             terms.append(term if first is None else T.if_then_else(first, f32(0), term))
         return sum(terms[1:], terms[0])
 
