@@ -82,7 +82,7 @@ def by_warp(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV
 
 
 def by_lane(sch: Schedule, loops: Sequence[LoopRV], paired: bool = False) -> LoopRV:
-    """Each element goes to the thread that holds it in an mma fragment. With rows alone, a quad's lanes all do the same.
+    """Each element goes to the thread that holds it in an mma fragment. With rows alone, a quad's lanes do the same.
 
     With `paired` a lane's two neighbours move, or are rounded, by one instruction.
     """

@@ -17,7 +17,7 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, item_bytes, mentions
 from tir_kernels.schedules.memory import copy_out
 from tir_kernels.schedules.roles import block_of, copied_tile, named, read_index, value_of, written
-from tir_kernels.schedules.threads import Block, Warps, by_lane, by_team, by_warp, extent, in_fragments, unroll
+from tir_kernels.schedules.threads import Warps, by_lane, by_team, by_warp, extent, in_fragments, unroll
 
 
 def tensorize(sch: Schedule, loops: Sequence[LoopRV], shape: Sequence[int], intrinsic: str) -> LoopRV:

@@ -68,7 +68,9 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
         return x.astype(spec.dtype)
 
     with blocks.kernel("gemm") as builder:
-        load_a = operand("A", (outer, inner), spec.a_dtype or spec.dtype, spec.a_transposed, lambda x: transform(cast(x)))
+        load_a = operand(
+            "A", (outer, inner), spec.a_dtype or spec.dtype, spec.a_transposed, lambda x: transform(cast(x))
+        )
         load_b = operand("B", (outer, inner), spec.b_dtype or spec.dtype, spec.b_transposed, cast)
         K = blocks.scalar("K", "int32")
         if config.split:

@@ -12,8 +12,8 @@ from tir_kernels.definitions.blocks import Formula, Index, count, let, narrow, s
 from tir_kernels.definitions.epilogue import epilogue
 from tir_kernels.definitions.gemm import Steps
 from tir_kernels.specs import Dequantize, GemmConfig, QuantizedMatmul, RowsConfig, packing
-from tir_kernels.specs.products import Codes
 from tir_kernels.specs.packing import WORDS_AN_OUTPUT
+from tir_kernels.specs.products import Codes
 
 
 def centered(word: Expr, k: Index, zero: Expr, bits: int, dtype: str) -> Expr:

@@ -30,7 +30,12 @@ class Operand:
 
 
 def register(
-    name: str, result: Operand, inputs: Sequence[Operand], describe: Callable, implement: Callable, updates: bool = False
+    name: str,
+    result: Operand,
+    inputs: Sequence[Operand],
+    describe: Callable,
+    implement: Callable,
+    updates: bool = False,
 ) -> str:
     """Both functions take (result, *inputs); `implement` takes the thread's (quad, lane) as well."""
 

@@ -4,7 +4,18 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.tirx import For, PrimFunc
 
-from tir_kernels.lowering import addresses, barriers, copies, fragments, instructions, invariants, launch, pipeline, shared, shortcuts
+from tir_kernels.lowering import (
+    addresses,
+    barriers,
+    copies,
+    fragments,
+    instructions,
+    invariants,
+    launch,
+    pipeline,
+    shared,
+    shortcuts,
+)
 from tir_kernels.lowering.ir import rewrite
 
 PIPELINE = "tir_kernels"

@@ -61,7 +61,9 @@ class Addresses:
         moving, fixed = zip(*(partition(index, self.moves) for index in (*outer, row, col)), strict=True)
         origin = invariant(T.reinterpret("uint64", buffer.data) + (offset(buffer, fixed) * item).astype("uint64"))
         address, stride = origin + (offset(buffer, moving) * item).astype("uint64"), buffer.strides[-2].astype("int32")
-        address = T.cuda.func_call("rows_down", address, down * item, stride, source_code=ROWS_DOWN, return_type="uint64")
+        address = T.cuda.func_call(
+            "rows_down", address, down * item, stride, source_code=ROWS_DOWN, return_type="uint64"
+        )
         return tirx.ptr_byte_offset(T.reinterpret("handle", address), across * item, buffer.dtype)
 
     def test(self, condition: Expr) -> Expr:
@@ -72,7 +74,10 @@ class Addresses:
         if self.moves(condition.b):
             return constant < condition.b - rest
         moving, fixed = partition(rest, self.moves)
-        return constant < (invariant(condition.b - fixed) if mentions(fixed, self.digits) else condition.b - fixed) - moving
+        return (
+            constant
+            < (invariant(condition.b - fixed) if mentions(fixed, self.digits) else condition.b - fixed) - moving
+        )
 
 
 def lower_atomics(body: Stmt, launch: Launch) -> Stmt:

@@ -47,7 +47,8 @@ def split_register_copies(body: Stmt, launch: Launch) -> Stmt:
         deposit = BufferStore(store.buffer, value, store.indices)
         halves = ((fetch, marks.FETCH), (deposit, marks.DEPOSIT))
         return sequence(
-            rebuilt(rewrite(nest, BufferStore, lambda _, half=half: half), **{marks.COPY: name}) for half, name in halves
+            rebuilt(rewrite(nest, BufferStore, lambda _, half=half: half), **{marks.COPY: name})
+            for half, name in halves
         )
 
     return rewrite_marked(body, marks.COPY, split)
@@ -114,7 +115,7 @@ class Vector:
         return tirx.Ramp(first, 1, self.lanes) if self.lanes > 1 else first
 
     def view(self, access: TensorLoad) -> tuple[Stmt, Buffer]:
-        """A buffer that starts at the vector: the code generator moves whole vectors only if it sees their alignment."""
+        """A buffer that starts at the vector: the code generator moves vectors only if it sees their alignment."""
         view = like(access.source, [self.lanes])
         return tirx.DeclBuffer(view, data=self.addresses.pointer(self.first(access))), view
 
@@ -126,7 +127,9 @@ class Vector:
         target, pointer = T.address_of(self.store.buffer[tuple(indices)]), self.addresses.pointer(self.first(source))
         instruction = T.ptx[f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"]
         predicate = {"pred": tirx.all(*self.conditions)} if self.conditions else {}
-        return Evaluate(instruction(target, pointer, size, T.ptx.pred(tirx.Not(tirx.all(*self.tests(inside)))), **predicate))
+        return Evaluate(
+            instruction(target, pointer, size, T.ptx.pred(tirx.Not(tirx.all(*self.tests(inside)))), **predicate)
+        )
 
     def move(self) -> Stmt:
         store, zero = self.store, T.int32(0)

@@ -70,7 +70,7 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
 
 
 class Layouts:
-    """A tile is cut into panels whose rows are at most a line. Within a line, 16-byte pieces are permuted by the row."""
+    """A tile is cut into panels whose rows are at most a line. In a line, 16-byte pieces are permuted by the row."""
 
     def __init__(self, body: Stmt, launch: Launch) -> None:
         self.analyzer, self.digits = launch.analyzer(body), launch.extents()

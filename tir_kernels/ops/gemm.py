@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -46,7 +47,7 @@ def as_batches(a: Tensor, b: Tensor, out: Tensor) -> list[Tensor]:
 
 def folds(a: Tensor) -> bool:
     axes = [(size, stride) for size, stride in zip(a.shape[:-1], a.stride(), strict=False) if size > 1]
-    return all(outer[1] == inner[0] * inner[1] for outer, inner in zip(axes, axes[1:], strict=False))
+    return all(outer[1] == inner[0] * inner[1] for outer, inner in pairwise(axes))
 
 
 def as_stored(x: Tensor) -> tuple[Tensor, bool]:
@@ -69,7 +70,16 @@ def multiply(
     kind = None if addend is None else "bias" if addend.ndim == 1 else "source"
     a_dtype, b_dtype = (None if x.dtype == dtype else NAMES[x.dtype] for x in (a, b))
     spec = gemm_spec(
-        NAMES[dtype], kind, activation, a_transposed, b_transposed, a_dtype, b_dtype, alignment(a), alignment(b), one_pass(out)
+        NAMES[dtype],
+        kind,
+        activation,
+        a_transposed,
+        b_transposed,
+        a_dtype,
+        b_dtype,
+        alignment(a),
+        alignment(b),
+        one_pass(out),
     )
     sizes, device = (X * Y, M, N, K), out.device
     launcher = runtime.select(spec, sizes, device)
@@ -79,7 +89,9 @@ def multiply(
     if not launcher.config.split:
         launcher.function(a, b, K, out, *epilogue)
         return
-    parts = out.new_empty((gemm_parts(launcher.config, sizes, runtime.card_of(device)), *out.shape), dtype=torch.float32)
+    parts = out.new_empty(
+        (gemm_parts(launcher.config, sizes, runtime.card_of(device)), *out.shape), dtype=torch.float32
+    )
     launcher.function(a, b, K, parts)
     finish = runtime.select(SumParts(spec.dtype, kind, activation), (), device)
     finish.function(parts.view(len(parts), -1, N), out.view(-1, N), *epilogue)

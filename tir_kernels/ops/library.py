@@ -33,7 +33,9 @@ def is_watched(arguments: tuple[Any, ...]) -> bool:
     """Whether anything in PyTorch has to see this call: autograd, a mode, a subclass, a tracer or the profiler."""
     recording = torch.is_grad_enabled()
     for x in arguments:
-        if isinstance(x, Tensor) and (type(x) not in PLAIN or x.is_meta or x.is_neg() or (recording and x.requires_grad)):
+        if isinstance(x, Tensor) and (
+            type(x) not in PLAIN or x.is_meta or x.is_neg() or (recording and x.requires_grad)
+        ):
             return True
     return bool(
         torch._C._len_torch_dispatch_stack()

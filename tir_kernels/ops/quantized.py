@@ -76,7 +76,9 @@ def compute(
         return out
     for band in bands(features, K):
         weight = dequantized(launcher.kernel.spec, packed, band, slice(0, x.shape[-1]))
-        multiply(x[None, None], weight, y[None, None, :, band], None if bias is None else bias[band], 1.0, 1.0, activation)
+        multiply(
+            x[None, None], weight, y[None, None, :, band], None if bias is None else bias[band], 1.0, 1.0, activation
+        )
     return out
 
 

@@ -7,8 +7,8 @@ from tir_kernels.specs.attention import (
     BackwardConfig,
     Merge,
     QueryGradient,
-    RowStatistics,
     RowsConfig,
+    RowStatistics,
 )
 from tir_kernels.specs.cards import CARDS, CPU, Card
 from tir_kernels.specs.kernel import BYTES, Config, Kernel, Spec

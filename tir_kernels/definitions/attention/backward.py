@@ -1,6 +1,6 @@
 """Attention's gradients. Each kernel finds the weights again, tile by tile, so memory stays linear in the lengths.
 
-    dV = P^T dOut        dP = dOut V^T        dS = P * (dP - delta)        dQ = scale dS K        dK = scale dS^T Q
+dV = P^T dOut        dP = dOut V^T        dS = P * (dP - delta)        dQ = scale dS K        dK = scale dS^T Q
 """
 
 from collections.abc import Sequence
@@ -101,7 +101,9 @@ def by_scores(x: "Arguments") -> None:
         blocks.store_rounded("out", total.shape, dMask, place, lambda i, j: total[i, j])
 
 
-def weights_and_gradients(x: "Arguments", tile: Tile, queries: "Side", keys: "Side", facts: Buffer) -> tuple[View, View]:
+def weights_and_gradients(
+    x: "Arguments", tile: Tile, queries: "Side", keys: "Side", facts: Buffer
+) -> tuple[View, View]:
     """P, and dS (for the mask's gradient: the gradient of the logits). One that is not wanted stands as the other."""
     wanted, dtype = x.spec.gradients, x.spec.dtype
     to_logits = x.variant.on(tile)

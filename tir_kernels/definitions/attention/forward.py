@@ -93,7 +93,9 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
     return row_sums("total", sums)
 
 
-def store_when(when: Expr, name: str, shape: Sequence[int], target: Buffer, place: blocks.Place, value: Formula) -> None:
+def store_when(
+    when: Expr, name: str, shape: Sequence[int], target: Buffer, place: blocks.Place, value: Formula
+) -> None:
     def narrowed(*at: Expr) -> tuple[Expr, Sequence[Index]]:
         return T.And(when, place(*at)[0]), place(*at)[1]
 

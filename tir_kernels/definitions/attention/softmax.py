@@ -39,7 +39,9 @@ class Softmax:
             weights = compute("weights", logits.shape, lambda i, j: T.exp2((logits[i, j] - peak[i]) * gain))
         else:
             near = blocks.seldom("near", logits.shape, lambda i, j: logits[i, j] - huge[i])
-            weights = compute("weights", near.shape, lambda i, j: T.exp2(near[i, j] * gain + (huge[i] - peak[i]) * gain))
+            weights = compute(
+                "weights", near.shape, lambda i, j: T.exp2(near[i, j] * gain + (huge[i] - peak[i]) * gain)
+            )
 
         def term(i: Expr, w: Expr, n: Expr) -> Expr:
             return weights[i, (n * WAYS + w) * 2] + weights[i, (n * WAYS + w) * 2 + 1]

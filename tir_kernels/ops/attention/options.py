@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 def inputs(names: tuple[str, str, str], tensors: tuple[Tensor, Tensor, Tensor], form: str) -> list[Tensor]:
     """The query, keys and values, cast as autocast asks and checked. `form` names their dimensions, or is "..."."""
     lowered = autocast_dtype(tensors[0])
-    query, key, value = result = [cast(x, lowered) for x in tensors]
+    query, key, _ = result = [cast(x, lowered) for x in tensors]
     for name, x in zip(names, result, strict=True):
         checks.tensor(name, x, FLOATS if x is query else (query.dtype,), None if x is query else query)
         if x.ndim < 2 if form == "..." else x.ndim != form.count(",") + 1:

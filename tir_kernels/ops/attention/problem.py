@@ -15,8 +15,8 @@ UNBOUNDED = 2 * checks.LONGEST  # a side of the band that excludes no key
 # The operators' leading arguments, in the order of `Problem`.
 SCHEMA = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? seed, Tensor? first, Tensor? second, "
-    "str layout, SymInt longest_query, SymInt longest_key, float scale, SymInt before, SymInt after, bool bottom_right, "
-    "float softcap, float dropout_p"
+    "str layout, SymInt longest_query, SymInt longest_key, float scale, SymInt before, SymInt after, "
+    "bool bottom_right, float softcap, float dropout_p"
 )
 TENSORS = 8
 

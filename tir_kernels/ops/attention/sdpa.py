@@ -49,7 +49,9 @@ def broadcast(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple
         own, heads = x.shape[:-2], heads_of(x)
         if heads not in (1, heads_of(query)) and heads_of(query) != 1:
             if not grouped or heads == 0 or heads_of(query) % heads:
-                wanted = f"have the query's {heads_of(query)} heads, or 1, or with enable_gqa a number that divides them"
+                wanted = (
+                    f"have the query's {heads_of(query)} heads, or 1, or with enable_gqa a number that divides them"
+                )
                 raise checks.bad_shape(name, x, wanted)
             own = (*own[:-1], 1)
         leading = checks.common_shape(name, x, own, leading)

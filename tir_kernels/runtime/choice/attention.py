@@ -44,7 +44,7 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
 
 def forward_regime(spec: Attention, sizes: tuple[int, ...], card: Card) -> str:
     B, H, _, L, S = sizes
-    crowded = B * H > card.multiprocessors
+    crowded = card.multiprocessors < B * H
     return "short" if (L <= 16 and (S > 256 or crowded)) or (L <= 64 and S > 1024 and not crowded) else "long"
 
 
