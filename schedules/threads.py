@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
@@ -10,7 +11,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tir_kernels.intrinsics.warp import LANE, QUAD, THREADS, WARP
 from tir_kernels.lowering import marks
 
-Block = SBlockRV | str
+Block: TypeAlias = SBlockRV | str
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,8 @@ def load_elements(sch: Schedule, name: str, warps: Warps) -> None:
 
 def reduce_rows(sch: Schedule, name: str, warps: Warps) -> None:
     rows, cols = sch.get_loops(name)
-    (rows,), combine = by_warp(sch, [rows], warps), type(value_of(sch, name))
+    (rows,) = by_warp(sch, [rows], warps)
+    combine: type = type(value_of(sch, name))
     block = sch.get_sblock(name)
     by_lane(sch, sch.get_loops(sch.decompose_reduction(block, rows))[-1:])
     tensorize(sch, [rows, cols], (8, extent(sch, cols)), row_reduction(combine, extent(sch, cols)))

@@ -72,7 +72,7 @@ def _operands(operator: Operator, shapes: list[str], dtype: torch.dtype) -> list
         raise ValueError(f"tensors of shapes {' '.join(shapes)} do not fit in this machine's memory") from None
 
 
-def _call(operator: Operator, tensors: list[torch.Tensor], bits: int, causal: bool) -> Callable[[], torch.Tensor]:
+def _call(operator: Operator, tensors: list[torch.Tensor], bits: int, causal: bool) -> Callable[[], object]:
     if operator == Operator.attention:
         query, key, value = [*tensors, tensors[-1], tensors[-1]][:3]
         return partial(tk.attention, query, key, value, causal="bottom_right" if causal else None)

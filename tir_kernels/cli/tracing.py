@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -29,7 +30,7 @@ def trace(call: Call, target: runtime.Target) -> list[Kernel]:
     return tracer.launched
 
 
-def with_backward(call: Callable[[], torch.Tensor]) -> None:
+def with_backward(call: Callable[[], Any]) -> None:
     output = call()
     output.backward(torch.empty_like(output))
 

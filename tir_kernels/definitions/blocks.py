@@ -6,6 +6,7 @@ A block is tagged with its role, so a schedule can treat all blocks of a role al
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -16,7 +17,7 @@ from tvm.tirx import Buffer
 from tir_kernels.specs import BYTES
 
 Formula = Callable[..., Expr]
-Index = Expr | int
+Index: TypeAlias = Expr | int
 Place = Callable[..., tuple[Expr, Sequence[Index]]]  # a tile's element -> whether the tensor has it, and where
 
 ROLE = "tk.role"

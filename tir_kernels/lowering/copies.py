@@ -45,11 +45,11 @@ def split_register_copies(body: Stmt, launch: Launch) -> Stmt:
         if not isinstance(value, TensorLoad | tirx.Cast):  # any other transform may not take zero to zero
             value = tirx.Select(inside, value, zero)
         deposit = BufferStore(store.buffer, value, store.indices)
-        halves = ((fetch, marks.FETCH), (deposit, marks.DEPOSIT))
-        return sequence(
-            rebuilt(rewrite(nest, BufferStore, lambda _, half=half: half), **{marks.COPY: name})
-            for half, name in halves
-        )
+
+        def half(statement: Stmt, name: str) -> Stmt:
+            return rebuilt(rewrite(nest, BufferStore, lambda _: statement), **{marks.COPY: name})
+
+        return sequence([half(fetch, marks.FETCH), half(deposit, marks.DEPOSIT)])
 
     return rewrite_marked(body, marks.COPY, split)
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
 from tvm.tirx import Buffer, BufferStore, For, ForKind, IfThenElse, Stmt
 from tvm_ffi import structural_map, structural_walk
 
-Access = TensorLoad | BufferStore
+Access: TypeAlias = TensorLoad | BufferStore
 Indexer = Callable[[list[Expr]], list[Expr]]
 Moves = Mapping[Buffer, tuple[Buffer, Indexer]]
 

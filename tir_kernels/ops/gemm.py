@@ -35,14 +35,15 @@ def compute(
     return out
 
 
-def as_batches(a: Tensor, b: Tensor, out: Tensor) -> list[Tensor]:
+def as_batches(a: Tensor, b: Tensor, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each with two batch dimensions. Batches of a that share one b become more rows, if that takes no copy."""
     if b.ndim == 2 and (a.ndim == 2 or folds(a)):
         rows = math.prod(a.shape[:-1])
-        return [a.view(1, 1, rows, a.shape[-1]), b.view(1, 1, *b.shape), out.view(1, 1, rows, out.shape[-1])]
-    *outer, inner = (1, 1, *out.shape[:-2])
-    shape = math.prod(outer), inner
-    return [x.expand(*out.shape[:-2], *x.shape[-2:]).reshape(*shape, *x.shape[-2:]) for x in (a, b, out)]
+        return a.view(1, 1, rows, a.shape[-1]), b.view(1, 1, *b.shape), out.view(1, 1, rows, out.shape[-1])
+    sizes = (1, 1, *out.shape[:-2])
+    shape = math.prod(sizes[:-1]), sizes[-1]
+    a, b, out = (x.expand(out.shape[:-2] + x.shape[-2:]).reshape((*shape, *x.shape[-2:])) for x in (a, b, out))
+    return a, b, out
 
 
 def folds(a: Tensor) -> bool:

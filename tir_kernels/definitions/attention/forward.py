@@ -71,6 +71,8 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
 def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
     """The output is too wide to hold, so between blocks of keys it lies in a float32 buffer: the epilogue's source."""
     x, spec, config, chunk = work.x, work.x.spec, work.x.config, work.x.config.chunk
+    running = x.Running
+    assert running is not None
     steps = let("rounds", T.max(work.steps, 1))  # with no key, one step hides them all and writes the zeros
     q = (work.queries, x.batch.Q) if config.stream_q else work.queries.load("q", x.batch.Q, spec.head_dim)
     with scan("keys", steps, peak, sums) as (n, (new_peak, new_sums)):
@@ -81,14 +83,14 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         p = x.operand(tile, softmax.weights(sums, new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
-        with scan("values", count(*narrow(x.Out.shape[-1]), chunk)) as (c, _):
+        with scan("values", count(narrow(x.Out.shape[-1])[0], chunk)) as (c, _):
             acc = product("acc", p, transposed(keys.load("v", x.batch.V, chunk, c * chunk)))
             place = work.place(x.Out, c * chunk)
 
             def result(i: Expr, d: Expr) -> Expr:
-                return rescale(i, x.kept(acc[i, d]), x.Running[tuple(place(i, d)[1])], first=n == 0)
+                return rescale(i, x.kept(acc[i, d]), running[tuple(place(i, d)[1])], first=n == 0)
 
-            store_when(T.Not(last), "keep", acc.shape, x.Running, place, result)
+            store_when(T.Not(last), "keep", acc.shape, running, place, result)
             store_when(last, "out", acc.shape, x.Out, place, result)
     return row_sums("total", sums)
 

@@ -22,14 +22,14 @@ def scaled_dot_product_attention(
     """As `F.scaled_dot_product_attention`, for any leading dimensions. A mask and `is_causal` may be combined."""
     query, key, value = inputs(("query", "key", "value"), (query, key, value), "...")
     checks.shape("value", value, value.shape[-2] == key.shape[-2], "have one row for each key")
-    leading = query.shape[:-2]
+    leading: tuple[int, ...] = query.shape[:-2]
     usual = query.ndim == 4 and key.shape[:-2] == leading and value.shape[:-2] == leading
     if not usual:
         leading, key_heads = broadcast(query, key, value, enable_gqa)
     if attn_mask is not None:
         attn_mask = checked_mask("attn_mask", attn_mask, query, (*leading, query.shape[-2], key.shape[-2]))
     if not usual:
-        *batches, heads = (1, 1, *leading)
+        batches, heads = [1, 1, *leading][:-1], (1, *leading)[-1]
         query = in_four(query, batches, heads)
         key, value = (in_four(x, batches, key_heads) for x in (key, value))
         attn_mask = None if attn_mask is None else mask_in_four(attn_mask, batches)
@@ -46,7 +46,7 @@ def broadcast(query: Tensor, key: Tensor, value: Tensor, grouped: bool) -> tuple
     """The result's leading dimensions, and how many heads of keys and values the kernel is given."""
     leading = tuple(query.shape[:-2])
     for name, x in (("key", key), ("value", value)):
-        own, heads = x.shape[:-2], heads_of(x)
+        own, heads = tuple(x.shape[:-2]), heads_of(x)
         if heads not in (1, heads_of(query)) and heads_of(query) != 1:
             if not grouped or heads == 0 or heads_of(query) % heads:
                 wanted = (
