@@ -29,7 +29,7 @@ def compute(
     a: Tensor, b: Tensor, addend: Tensor | None, alpha: float, beta: float, activation: str | None, dtype: torch.dtype
 ) -> Tensor:
     """a is [..., M, K] and b [..., N, K]. The addend is [N] or [M, N]. Operands of another dtype are cast."""
-    out = allocate(a, b, addend, alpha, beta, activation, dtype)
+    out = runtime.scratch(allocate(a, b, addend, alpha, beta, activation, dtype))
     if out.numel():
         multiply(*as_batches(a, b, out), addend, alpha, beta, activation)
     return out
@@ -93,7 +93,7 @@ def multiply(
     parts = out.new_empty(
         (gemm_parts(launcher.config, sizes, runtime.card_of(device)), *out.shape), dtype=torch.float32
     )
-    launcher.function(a, b, K, parts)
+    launcher.function(a, b, K, runtime.scratch(parts))
     finish = runtime.select(SumParts(spec.dtype, kind, activation), (), device)
     finish.function(parts.view(len(parts), -1, N), out.view(-1, N), *epilogue)
 

@@ -37,6 +37,11 @@ def is_watched(arguments: tuple[Any, ...]) -> bool:
             type(x) not in PLAIN or x.is_meta or x.is_neg() or (recording and x.requires_grad)
         ):
             return True
+    return is_observed()
+
+
+def is_observed() -> bool:
+    """Whether something is looking at every call, whatever its tensors."""
     return bool(
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()

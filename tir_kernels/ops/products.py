@@ -8,6 +8,7 @@ from tir_kernels.ops.activations import activated
 from tir_kernels.ops.checks import FLOATS
 from tir_kernels.ops.gemm import gemm
 from tir_kernels.ops.library import needs_gradient
+from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.tensors import autocast_dtype, cast
 
 
@@ -30,6 +31,10 @@ def addend_for(name: str, addend: Tensor, a: Tensor, dtype: torch.dtype, shape: 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     """As `torch.matmul`: batched and broadcast. Transposed operands are read in place."""
+    return replayed(checked_matmul, input, other)
+
+
+def checked_matmul(input: Tensor, other: Tensor) -> Tensor:
     dtype = operands("input", input, "other", other)
     a, b = input[None] if input.ndim == 1 else input, other[None] if other.ndim == 1 else other.mT
     if a.shape[-1] != b.shape[-1]:
@@ -42,6 +47,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     """As `F.linear`, then `activation` ("relu", "gelu" or "silu"), in one kernel."""
+    return replayed(checked_linear, input, weight, bias, activation)
+
+
+def checked_linear(input: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None) -> Tensor:
     dtype = operands("input", input, "weight", weight)
     if weight.ndim > 2 or weight.shape[-1] != input.shape[-1]:
         raise checks.bad_shape("weight", weight, f"be [out_features, {input.shape[-1]}]")
@@ -55,6 +64,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """As `torch.addmm`: beta * input + alpha * mat1 @ mat2. With beta = 0, input is not read."""
+    return replayed(checked_addmm, mat1, mat2, input, beta, alpha)
+
+
+def checked_addmm(mat1: Tensor, mat2: Tensor, input: Tensor, beta: float, alpha: float) -> Tensor:
     dtype = operands("mat1", mat1, "mat2", mat2)
     checks.shape("mat1", mat1, mat1.ndim == 2, "be a matrix")
     if mat2.ndim != 2 or mat2.shape[0] != mat1.shape[1]:

@@ -60,7 +60,7 @@ def compute(
     group_size: int | None,
     activation: str | None,
 ) -> Tensor:
-    out, K = allocate(x, words, scales, zeros, bias, features), x.shape[-1]
+    out, K = runtime.scratch(allocate(x, words, scales, zeros, bias, features)), x.shape[-1]
     if not out.numel():
         return out
     y = out.view(-1, features)
@@ -139,7 +139,6 @@ def packed_linear(
     scales: Tensor,
     zeros: Tensor | None,
     bias: Tensor | None,
-    *,
     out_features: int,
     bits: int,
     group_size: int | None,

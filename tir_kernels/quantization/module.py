@@ -7,10 +7,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from tir_kernels.ops.replay import replayed
 from tir_kernels.quantization.checks import FLOATS, check_scheme, check_tensor
 from tir_kernels.quantization.layout import TENSORS, Packed, blank, pack, unpack
 from tir_kernels.quantization.state import KEYS, check_version, read_state, write_state
-from tir_kernels.quantization.weight import QuantizedWeight, quantize, quantized_linear
+from tir_kernels.quantization.weight import QuantizedWeight, checked_linear, quantize
 
 
 class QuantLinear(nn.Module):
@@ -82,13 +83,15 @@ class QuantLinear(nn.Module):
     @property
     def weight(self) -> QuantizedWeight:
         """The weight, sharing the layer's memory."""
-        held: dict[str, Any] = self._buffers  # Module.__getattr__ is slow, and this is read on every call
+        return QuantizedWeight(Packed(*self._fields()), self._dtype)
+
+    def _fields(self) -> tuple[Any, ...]:
+        held = self._buffers  # Module.__getattr__ is slow, and this is read on every call
         tensors = held["_words"], held["_scales"], held["_zeros"], held["_permutation"]
-        packed = Packed(*tensors, self.out_features, self.in_features, self.bits, self.group_size)
-        return QuantizedWeight(packed, self._dtype)
+        return *tensors, self.out_features, self.in_features, self.bits, self.group_size
 
     def forward(self, input: Tensor) -> Tensor:
-        return quantized_linear(input, self.weight, self.bias)
+        return replayed(checked_linear, input, self.bias, None, *self._fields())
 
     def extra_repr(self) -> str:
         return (

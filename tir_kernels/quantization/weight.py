@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tir_kernels.ops.quantized import packed_linear
+from tir_kernels.ops.replay import replayed
 from tir_kernels.quantization import checkpoints
 from tir_kernels.quantization.layout import Packed, pack, unpack
 from tir_kernels.quantization.plain import Plain, dequantize, read_codes
@@ -149,23 +150,18 @@ def quantized_linear(
     """activation(input @ weight.dequantize().T + bias), differentiable in `input` and `bias`."""
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; it must be a QuantizedWeight, as `quantize` returns")
+    return replayed(checked_linear, input, bias, activation, *weight._packed)
+
+
+def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *packed: Any) -> Tensor:
+    """`packed` is the fields of a `Packed`."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
-    words, scales, zeros, permutation, out_features, in_features, bits, group_size = weight._packed
+    words, scales, zeros, permutation, out_features, in_features, bits, group_size = packed
     if input.ndim == 0 or input.shape[-1] != in_features:
         raise ValueError(f"input has shape {list(input.shape)}; it must be [..., {in_features}], the weight's K")
     if input.device != words.device:
         raise ValueError(f"input is on device {input.device} and weight on {words.device}; they must be on the same")
     if permutation is not None:
         input = input.index_select(-1, permutation)
-    return packed_linear(
-        input,
-        words,
-        scales,
-        zeros,
-        bias,
-        out_features=out_features,
-        bits=bits,
-        group_size=group_size,
-        activation=activation,
-    )
+    return packed_linear(input, words, scales, zeros, bias, out_features, bits, group_size, activation)

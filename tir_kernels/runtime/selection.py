@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tir_kernels.compiler import listing
-from tir_kernels.runtime import settings
+from tir_kernels.runtime import plans, settings
 from tir_kernels.runtime.targets import Function, Target, native_target
 from tir_kernels.specs import Card, Kernel, Spec
 
@@ -35,7 +35,7 @@ def card_of(device: torch.device) -> Card:
 
 @cache
 def _launcher(target: Target, kernel: Kernel, spec: Spec) -> Launcher:
-    return Launcher(kernel, kernel.config, target.load(kernel, spec))
+    return Launcher(kernel, kernel.config, plans.logged(target.load(kernel, spec)))
 
 
 @cache
@@ -55,6 +55,7 @@ def forget() -> None:
     """Make the next calls read the environment, choose and load afresh."""
     for remembered in (select, _launcher, _record, target_of):
         remembered.cache_clear()
+    plans.PLANS.clear()
 
 
 @contextmanager

@@ -1,10 +1,13 @@
 """attention, varlen_attention and kvcache_attention."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tir_kernels.ops import checks
 from tir_kernels.ops.attention.options import Layout, Options, Window, attend, check_heads, checked_mask, inputs
+from tir_kernels.ops.replay import replayed
 from tir_kernels.specs.attention import PAGE_ROWS
 
 NAMES = "query", "key", "value"
@@ -35,12 +38,19 @@ def attention(
     sinks: [H], one more logit a head in the denominator.
     return_lse: also give the float32 log-sum-exp, [B, H, L]. A row with no key has output 0 and LSE -inf.
     """
+    options = causal, window, softcap, sinks, dropout_p, scale
+    return replayed(checked_attention, query, key, value, mask, return_lse, *options)
+
+
+def checked_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, return_lse: bool, *options: Any
+) -> Result:
     query, key, value = inputs(NAMES, (query, key, value), "B, heads, length, D")
     checks.shape("key", key, key.shape[0] == query.shape[0], "have the query's batch size")
     check_heads(NAMES, query, key, value)
     if mask is not None:
         mask = checked_mask("mask", mask, query, (*query.shape[:3], key.shape[2]))
-    out, lse = attend(query, key, value, mask, Options(causal, window, softcap, sinks, dropout_p, scale))
+    out, lse = attend(query, key, value, mask, Options(*options))
     return (out, lse) if return_lse else out
 
 
@@ -100,6 +110,14 @@ def kvcache_attention(
     Caches are [B, Hkv, S, D], or [pages, Hkv, page_size, D] with an int32 block_table[B, max_pages].
     Lengths and page numbers that are out of range are clamped.
     """
+    options = block_table, window, softcap, sinks, scale, return_lse
+    return replayed(checked_kvcache_attention, query, key_cache, value_cache, cache_seqlens, *options)
+
+
+def checked_kvcache_attention(
+    query: Tensor, key_cache: Tensor, value_cache: Tensor, cache_seqlens: Tensor, *options: Any
+) -> Result:
+    block_table, window, softcap, sinks, scale, return_lse = options
     query, key, value = inputs(CACHE_NAMES, (query, key_cache, value_cache), "batch or pages, heads, length, D")
     check_heads(CACHE_NAMES, query, key, value)
     checks.tensor("cache_seqlens", cache_seqlens, (torch.int32,), query)

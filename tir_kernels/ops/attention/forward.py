@@ -28,7 +28,7 @@ def allocate(*arguments: Any) -> Results:
 
 
 def compute(*arguments: Any) -> Results:
-    problem, (out, lse, stats) = Problem(*arguments[:-1]), allocate(*arguments)
+    problem, (out, lse, stats) = Problem(*arguments[:-1]), map(runtime.scratch, allocate(*arguments))
     if problem.is_empty or problem.layout == "varlen":  # tokens outside every sequence belong to no thread block
         out.zero_(), stats.zero_(), lse.fill_(-math.inf)
     if not problem.is_empty and out.numel():
@@ -43,14 +43,14 @@ def launch(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> None:
     launcher = runtime.select(spec, problem.sizes, device)
     inputs = problem.arguments() + ([] if problem.sinks is None else [problem.sinks])
     if not launcher.config.split:
-        running = [lse.new_empty(out.shape)] if launcher.config.chunk else []
+        running = [runtime.scratch(lse.new_empty(out.shape))] if launcher.config.chunk else []
         launcher.function(*inputs, out, stats, lse, *running)
         return
     count = key_parts(launcher.config, problem.sizes, runtime.card_of(device))
     parts, part_stats = lse.new_empty((count, *out.shape)), lse.new_empty((count, *lse.shape, 2))
     if problem.layout == "varlen":
         part_stats.zero_()
-    launcher.function(*inputs, parts, part_stats)
+    launcher.function(*inputs, runtime.scratch(parts), runtime.scratch(part_stats))
     runtime.select(Merge(spec.dtype), (count,), device).function(parts, part_stats, problem.unit, out, stats, lse)
 
 

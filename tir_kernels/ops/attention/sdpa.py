@@ -1,11 +1,13 @@
 """The drop-in for PyTorch's scaled_dot_product_attention."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 
 from tir_kernels.ops import checks
 from tir_kernels.ops.attention.options import Options, attend, checked_mask, inputs
+from tir_kernels.ops.replay import replayed
 
 
 def scaled_dot_product_attention(
@@ -20,6 +22,11 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     """As `F.scaled_dot_product_attention`, for any leading dimensions. A mask and `is_causal` may be combined."""
+    return replayed(checked_sdpa, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+
+
+def checked_sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *rest: Any) -> Tensor:
+    dropout_p, is_causal, scale, enable_gqa = rest
     query, key, value = inputs(("query", "key", "value"), (query, key, value), "...")
     checks.shape("value", value, value.shape[-2] == key.shape[-2], "have one row for each key")
     leading: tuple[int, ...] = query.shape[:-2]
