@@ -35,6 +35,7 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     steps = [(64, 2), (64, 1), (32, 2), (32, 1), (16, 1)][2 * single :]
     tiles = [AttentionConfig(rows, cols, warps, stages) for cols, stages in steps]
     tiles += [AttentionConfig(rows // 2, cols, warps // 2, stages) for cols, stages in steps]
+    tiles += [AttentionConfig(32, 16, 2, 1)] * (together == 1)
     configs = {"long": first_fit(spec, card, *tiles, together=together)}
     if not spec.dropout:  # its draws are tied to tiles of consecutive queries
         short = (AttentionConfig(16, cols, 1, stages, split=True) for cols, stages in ((32, 3), (32, 2), (16, 2)))
@@ -61,6 +62,7 @@ def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardC
     single, widest = spec.dtype == "float32", max(spec.head_dim, spec.value_dim)
     chunk = 32 if single else 64
     wide = [BackwardConfig(64, 32, 4, 2, chunk=chunk, columns=columns) for columns in (256, 128, 64)]
+    wide += [BackwardConfig(32, 32, 2, 2, chunk=chunk, columns=64)]
     if spec.gradients == "mask":
         tiles = [BackwardConfig(64, 64), BackwardConfig(64, 32), BackwardConfig(64, 32, chunk=chunk)]
     elif widest > WIDEST:

@@ -70,7 +70,7 @@ def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig
         return {"any": GemmConfig(16, 32, 128)}
 
     def fit(rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
-        shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2))
+        shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
         return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
 
     return {
