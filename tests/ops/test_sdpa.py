@@ -37,6 +37,14 @@ def test_causal_is_from_the_top_left(device, queries, keys):
     assert_sdpa(*qkv(device, queries, keys), is_causal=True)
 
 
+def test_mask_beside_is_causal_is_refused_as_the_math_back_end_refuses_it():
+    inputs = *qkv("cpu"), randn("cpu", 70, 139)
+    with pytest.raises(RuntimeError, match="attn_mask should not be set"):
+        math_sdpa(*inputs, is_causal=True)
+    with pytest.raises(ValueError, match=r"attn_mask.*is_causal"):
+        tk.scaled_dot_product_attention(*inputs, is_causal=True)
+
+
 @native
 def test_arguments_by_position(device):
     assert_sdpa(*qkv(device), randn(device, 70, 139, grad=True), 0.0, False)

@@ -21,12 +21,14 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As `F.scaled_dot_product_attention`, for any leading dimensions. A mask and `is_causal` may be combined."""
+    """As `F.scaled_dot_product_attention`, for any leading dimensions."""
     return replayed(checked_sdpa, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
 
 
 def checked_sdpa(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *rest: Any) -> Tensor:
     dropout_p, is_causal, scale, enable_gqa = rest
+    if is_causal and attn_mask is not None:  # PyTorch's math back end refuses the pair, and its fused ones do not
+        raise ValueError("attn_mask is given and is_causal is True; pass one, or call attention(mask=..., causal=...)")
     query, key, value = inputs(("query", "key", "value"), (query, key, value), "...")
     checks.shape("value", value, value.shape[-2] == key.shape[-2], "have one row for each key")
     leading: tuple[int, ...] = query.shape[:-2]
