@@ -25,7 +25,8 @@ def pytest_generate_tests(metafunc):
         names = marker.args if marker else DEVICES
         assert set(names) <= set(DEVICES), f"devices are {DEVICES}, not {names}"
         present = [name for name in names if name != "cuda" or torch.cuda.is_available()]
-        metafunc.parametrize("device", present, indirect=True)
+        marks = {"cuda": pytest.mark.cuda}
+        metafunc.parametrize("device", [pytest.param(n, marks=marks.get(n, ())) for n in present], indirect=True)
 
 
 @pytest.fixture

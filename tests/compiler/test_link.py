@@ -1,3 +1,4 @@
+import struct
 import subprocess
 import tempfile
 
@@ -38,6 +39,19 @@ def test_module_is_small_needs_no_tvm_and_reports_a_bad_device(tmp_path, monkeyp
     assert "[libtvm_ffi.so]" in needed and needed.count("[libtvm") == 1
     with pytest.raises(RuntimeError, match=r"device|driver"):
         tvm_ffi.load_module(path)["main"](torch.cuda.device_count())
+
+
+def test_sm_80_module_keeps_ptx_for_later_cards():
+    """A fat binary's entries start with their kind, of which 1 is PTX and 2 machine code. Byte 28 has the card."""
+    module = link_cuda(SOURCE)
+    start = module.index(struct.pack("<I", 0xBA55ED50))
+    header, size = struct.unpack_from("<HQ", module, start + 6)
+    at, entries = start + header, set()
+    while at < start + header + size:
+        kind, _, header_bytes, payload_bytes = struct.unpack_from("<HHIQ", module, at)
+        entries.add((kind, struct.unpack_from("<I", module, at + 28)[0]))
+        at += header_bytes + payload_bytes
+    assert entries == {(1, 80), (2, 80)}
 
 
 def test_compiler_error_is_passed_on():

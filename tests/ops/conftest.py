@@ -4,10 +4,6 @@ import pytest
 import torch
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "sanitize: one small ragged test for a kind of kernel, for compute-sanitizer")
-
-
 @pytest.fixture(autouse=True)
 def poisoned(monkeypatch):
     """Fresh outputs and scratch start as NaN, so an element that no kernel writes cannot pass by luck.

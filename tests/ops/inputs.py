@@ -1,5 +1,7 @@
 """Inputs for the operator tests. They are drawn on the CPU, so every device gets the same ones."""
 
+import mmap
+
 import pytest
 import torch
 
@@ -17,6 +19,14 @@ def integers(device, values):
 def qkv(device, L=70, S=139, D=64, *, B=1, H=2, Hkv=None, Dv=None, dtype=F16, grad=True):
     shapes = (B, H, L, D), (B, Hkv or H, S, D), (B, Hkv or H, S, Dv or D)
     return [randn(device, *shape, dtype=dtype, grad=grad) for shape in shapes]
+
+
+def seeded(operator, seed=7):
+    def call(*inputs, **options):
+        torch.manual_seed(seed)
+        return operator(*inputs, **options)
+
+    return call
 
 
 def framed(x, margin=8):
@@ -43,8 +53,12 @@ def need_memory(device, gibibytes):
         pytest.skip(f"needs a card with {gibibytes} GiB")
 
 
-def far_apart(x):
-    """The same values with a stride of 2^30 in the first dimension."""
-    need_memory(x.device, 16)
-    buffer = x.new_zeros((len(x) - 1) * 2**30 + x[0].numel())
-    return buffer.as_strided(x.shape, (2**30, *x.stride()[1:])).copy_(x.detach()).requires_grad_(x.requires_grad)
+def far_apart(x, stride=2**30):
+    """The same values with a huge stride in the first dimension. On the CPU the pages between are never touched."""
+    size = (len(x) - 1) * stride + x[0].numel()
+    if x.is_cuda:
+        need_memory(x.device, 16)
+        buffer = x.new_zeros(size)
+    else:
+        buffer = torch.frombuffer(mmap.mmap(-1, size * x.element_size()), dtype=x.dtype)
+    return buffer.as_strided(x.shape, (stride, *x.stride()[1:])).copy_(x.detach()).requires_grad_(x.requires_grad)

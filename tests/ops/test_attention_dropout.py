@@ -9,21 +9,13 @@ from torch.utils.checkpoint import checkpoint
 
 import tir_kernels as tk
 from tests.ops.graphs import captured
-from tests.ops.inputs import F16, integers, qkv, randn
+from tests.ops.inputs import F16, integers, qkv, randn, seeded
 from tests.ops.marks import gpu_only, native
 from tests.ops.tolerance import assert_matches, assert_near
 from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import evaluate
 
 SIGMAS = 5
-
-
-def seeded(operator, seed=7):
-    def call(*inputs, **options):
-        torch.manual_seed(seed)
-        return operator(*inputs, **options)
-
-    return call
 
 
 def kept(operator, q, k):

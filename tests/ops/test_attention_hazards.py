@@ -86,7 +86,10 @@ def test_mask_offsets_past_2_to_the_32(device):
     assert torch.equal(output, v) and torch.equal(v.grad, upstream)
 
 
-@gpu_only
+def test_mask_rows_that_lie_past_2_to_the_32(device):
+    assert_attention(*qkv(device, 70, 80, H=1), mask=far_apart(randn(device, 70, 80) > 0, 2**26))
+
+
 @pytest.mark.parametrize("L", [1, 64])
 def test_tensor_offsets_past_2_to_the_31(device, L):
     assert_attention(*(far_apart(x) for x in qkv(device, L, 64, B=3, H=1)))

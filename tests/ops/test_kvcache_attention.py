@@ -132,7 +132,6 @@ def test_long_cache_or_large_batch(device, B, S):
     assert_matches(lambda *x: decode(*x, lengths), reference.attention, *qkv(device, 1, S, B=B, Hkv=1, grad=False))
 
 
-@gpu_only
 def test_page_offsets_past_2_to_the_31(device):
     q, k, v, lengths = cache(device, [45], S=48)
     k, v, table = paged(k, v, 16)

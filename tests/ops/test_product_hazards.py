@@ -81,7 +81,6 @@ def test_partial_sums_beyond_float16(device, k):
     assert (tk.linear(x, weight) == 256).all()
 
 
-@gpu_only
 def test_operand_offsets_past_2_to_the_31(device):
     a, b = far_apart(randn(device, 3, 40, 72, grad=True)), far_apart(randn(device, 3, 72, 24, grad=True))
     assert_matches(tk.matmul, torch.matmul, a, b)

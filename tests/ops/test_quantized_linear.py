@@ -138,7 +138,6 @@ def test_input_in_any_layout(device, stored):
     assert_quantized(PLAIN, PLAIN.draw(40, 200, device), stored(randn(device, 5, 200)))
 
 
-@gpu_only
 def test_input_offsets_past_2_to_the_31(device):
     assert_quantized(PLAIN, PLAIN.draw(40, 200, device), far_apart(randn(device, 3, 200)))
 

@@ -1,0 +1,1 @@
+from tests.ops.conftest import poisoned  # noqa: F401

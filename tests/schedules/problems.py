@@ -1,0 +1,118 @@
+"""For any kernel, a call that runs it on ragged shapes, for more steps than it has stages, against float64."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+import tir_kernels as tk
+from tests.ops.inputs import BF16, F16, F32, qkv, randn, seeded
+from tests.ops.tolerance import assert_matches, assert_quantized
+from tir_kernels import runtime
+from tir_kernels.bench import reference
+from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.specs import BYTES, Kernel
+
+DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}
+
+
+@dataclass(frozen=True)
+class Pinned(runtime.Target):
+    """Gives one spec one kernel, whatever the sizes, and notes each of its launches."""
+
+    inner: runtime.Target
+    kernel: Kernel
+    launches: list = field(default_factory=list, compare=False)
+
+    def choose(self, spec, sizes):
+        return self.kernel if spec == self.kernel.spec else self.inner.choose(spec, sizes)
+
+    def load(self, kernel, spec):
+        function = self.inner.load(kernel, spec)
+
+        def launch(*arguments):
+            self.launches.append(kernel)
+            return function(*arguments)
+
+        return launch
+
+
+def assert_kernel_is_right(kernel, device):
+    inner = runtime.target_of(device)
+    target = Pinned(inner.card, inner.arch, inner, kernel)
+    with runtime.using(target, device.type):
+        PROBLEMS[kernel.spec.operator](kernel.spec, kernel.config, device)
+    assert kernel in target.launches
+
+
+def depth(config):
+    """The last step is short, and a split product has parts to share."""
+    return max(config.depth * config.slices * (config.stages + 1), 1024 * config.split)
+
+
+def gemm(spec, config, device):
+    odd = spec.a_alignment // BYTES[spec.dtype]  # the rows have just the spec's alignment
+    m, n, k = config.rows + (8 if spec.a_transposed else 5), config.cols + 24, depth(config) + odd
+    a, b = randn(device, m, k, dtype=DTYPES[spec.dtype]), randn(device, n, k, dtype=DTYPES[spec.dtype])
+    a, b = (x.T.contiguous().T if turned else x for x, turned in ((a, spec.a_transposed), (b, spec.b_transposed)))
+    assert_matches(tk.matmul, torch.matmul, a, b.T)
+
+
+def sum_parts(spec, config, device):
+    assert_matches(tk.linear, reference.linear, randn(device, 37, 9224), randn(device, 43, 9224))
+
+
+def quantized(spec, device, m, n, k, grad=False):
+    form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, DTYPES[spec.dtype])
+    assert_quantized(form, form.draw(n, k, device), randn(device, m, k, dtype=form.dtype, grad=grad))
+
+
+def attention(spec, device, L, S, gradients=""):
+    dtype = DTYPES[spec.dtype]
+    inputs = qkv(device, L, S, spec.head_dim - 8, Dv=spec.value_dim - 8, Hkv=1, dtype=dtype, grad=False)
+    wanted = "" if gradients == "mask" else gradients
+    q, k, v = (x.requires_grad_(name in wanted) for name, x in zip("qkv", inputs, strict=True))
+    options = {"causal": "bottom_right", "softcap": 3.0 if spec.softcap else None}
+    if spec.mask:
+        mask = randn(device, L, S, dtype=DTYPES.get(spec.mask, F16), grad=gradients == "mask")
+        options["mask"] = mask > -1 if spec.mask == "bool" else mask
+    ours, formula = partial(tk.attention, return_lse=True), reference.attention
+    if spec.dropout:  # a draw depends only on the seed and the position, so any kernel can show which were kept
+        identity = torch.eye(S, dtype=F16, device=device)[None, None]
+        keep = seeded(tk.attention)(identity.new_zeros(1, 2, L, 8), identity[..., :8], identity, dropout_p=0.5) != 0
+        ours, formula = seeded(partial(ours, dropout_p=0.5)), partial(formula, dropout=2 * keep)
+    assert_matches(ours, formula, q, k, v, **options)
+
+
+def forward(spec, config, device):
+    attention(
+        spec, device, config.rows + 5, max(config.cols * (config.stages + 1), 2 * config.rows, 256 * config.split) + 11
+    )
+
+
+def backward(spec, config, device):
+    length = max(config.rows, config.cols * config.stages)
+    attention(spec, device, length + 5, length + 27, spec.gradients)
+
+
+def around_backward(spec, config, device):
+    assert_matches(partial(tk.attention, return_lse=True), reference.attention, *qkv(device, 70, 21, 56))
+
+
+def merge(spec, config, device):
+    """Each 128 keys are a part."""
+    inputs = qkv(device, 3, 128 * config.parts + 11, 56, H=1, grad=False)
+    assert_matches(partial(tk.attention, return_lse=True), reference.attention, *inputs)
+
+
+PROBLEMS = {
+    "gemm": gemm,
+    "sum_parts": sum_parts,
+    "quantized_matmul": lambda spec, c, device: quantized(spec, device, c.rows + 3, c.cols + 11, depth(c) + 40),
+    "dequantize": lambda spec, c, device: quantized(spec, device, 8, c.rows + 8, c.cols + 40, grad=True),
+    "attention": forward,
+    "attention_backward": backward,
+    "row_statistics": around_backward,
+    "query_gradient": around_backward,
+    "merge": merge,
+}

@@ -1,0 +1,29 @@
+"""Every config that can be chosen runs right: a schedule can lose an edge's guard, and ptxas can miscompile one."""
+
+import pytest
+import torch
+
+from tests.schedules.catalog import cards_for, every_config, name, one_of_each, parameters, shape_of_code
+from tests.schedules.problems import assert_kernel_is_right
+from tests.simulator import simulated
+from tir_kernels import runtime
+from tir_kernels.compiler.link import ARCHS
+
+KERNELS = every_config()
+
+
+@pytest.mark.parametrize("kernel", parameters(KERNELS, one_of_each(KERNELS, shape_of_code)))
+def test_ragged_shape_on_the_simulator(kernel):
+    roomiest = max(cards_for(kernel.arch), key=lambda card: card.shared_bytes)
+    with simulated(roomiest):
+        assert_kernel_is_right(kernel, torch.device("cpu"))
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("kernel", KERNELS if torch.cuda.is_available() else KERNELS[:1], ids=name)
+def test_ragged_shape_on_the_gpu(device, kernel):
+    target = runtime.target_of(device)
+    needs = kernel.config.shared_bytes(kernel.spec) if hasattr(kernel.config, "shared_bytes") else 0
+    if ARCHS[kernel.arch] > ARCHS[target.arch] or needs > target.card.shared_bytes:
+        pytest.skip("chosen only for later or larger cards")
+    assert_kernel_is_right(kernel, device)

@@ -1,0 +1,49 @@
+"""What nvcc makes of the kernels that models use most: the tensor cores' instructions, and no spilled register."""
+
+import re
+
+import pytest
+
+from tests.schedules.catalog import cards_for, chosen, parameters
+from tests.simulator import source_of
+from tir_kernels.compiler.link import ARCHS, ptx
+from tir_kernels.compiler.toolkit import find_toolkit, run
+from tir_kernels.specs import Attention, AttentionBackward, Gemm, QuantizedMatmul
+
+INSTRUCTIONS = {"sm_80": ["mma.sync", "ldmatrix", "cp.async"], "sm_90a": ["wgmma.mma_async", "cp.async.bulk.tensor"]}
+SPECS = [
+    Gemm("float16"),
+    Gemm("bfloat16", b_transposed=True),
+    QuantizedMatmul("float16"),
+    QuantizedMatmul("bfloat16", bits=8, zero_points=True, scale_dtype="bfloat16"),
+    *(
+        kind(dtype, dim, dim)
+        for dtype, dim in (("float16", 64), ("bfloat16", 128))
+        for kind in (Attention, AttentionBackward)
+    ),
+]
+OPERATORS = {spec.operator for spec in SPECS}
+# A few registers of these spill in their sm_80 kernels. `pytest -rx` gives the bytes.
+SPILLING = {Attention("bfloat16", 128, 128), AttentionBackward("float16"), AttentionBackward("bfloat16", 128, 128)}
+
+
+def kernels(cards):
+    found = (kernel for arch in ARCHS for kernel in chosen(SPECS, cards_for(arch)[cards], arch))
+    return list(dict.fromkeys(kernel for kernel in found if kernel.spec.operator in OPERATORS))
+
+
+def usual(kernel):
+    return kernel.spec.dtype == "float16" or kernel.spec.operator.startswith("attention")
+
+
+@pytest.mark.parametrize("kernel", parameters(kernels(slice(None)), filter(usual, kernels(slice(1)))))
+def test_uses_the_tensor_cores_and_spills_nothing(kernel, tmp_path):
+    code = ptx(source_of(kernel), kernel.arch)
+    assert [instruction for instruction in INSTRUCTIONS[kernel.arch] if instruction not in code] == []
+
+    (tmp_path / "kernel.ptx").write_text(code)
+    log = run([find_toolkit().nvcc, "-cubin", f"-arch={kernel.arch}", "-Xptxas=-v", "kernel.ptx"], str(tmp_path))
+    stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
+    if stores and kernel.arch == "sm_80" and kernel.spec in SPILLING:
+        pytest.xfail(f"spills {stores} bytes")
+    assert (stack, stores) == (0, 0)
