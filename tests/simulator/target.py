@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import torch
@@ -31,12 +31,19 @@ class Simulator(runtime.Target):
     mutate: Callable[[str], str] = str
 
     def load(self, kernel, spec):
-        return _emulated(self.mutate(source_of(kernel)), self.card.shared_bytes)["main"]
+        source = self.mutate(source_of(kernel))
+        return _emulated(source, self.card.shared_bytes, self.card.multiprocessors, kernel.arch)["main"]
 
 
-def simulated(card=CARDS["A100"], *, mutate=str):
-    """CPU tensors run the sm_80 kernels chosen for `card`. Each kernel's source passes through `mutate`."""
-    return runtime.using(Simulator(card, "sm_80", mutate))
+def simulated(card=None, *, arch="sm_80", multiprocessors=None, mutate=str):
+    """CPU tensors run the `arch` kernels chosen for `card`: by default an A100, or an H200 for sm_90a.
+
+    With few `multiprocessors`, persistent kernels wrap on small problems. Each kernel's source passes through `mutate`.
+    """
+    card = card or CARDS["H200" if arch == "sm_90a" else "A100"]
+    return runtime.using(
+        Simulator(replace(card, multiprocessors=multiprocessors or card.multiprocessors), arch, mutate)
+    )
 
 
 @dataclass(frozen=True)

@@ -126,5 +126,5 @@ def test_tf32_mma() -> None:
 
 
 def test_unknown_instruction_is_refused() -> None:
-    with pytest.raises(NotImplementedError, match=r"wgmma\.fence"):
-        run('asm volatile("wgmma.fence.sync.aligned;");', torch.zeros(1))
+    with pytest.raises(NotImplementedError, match=r"tcgen05\.fence"):
+        run('asm volatile("tcgen05.fence::before_thread_sync;");', torch.zeros(1))

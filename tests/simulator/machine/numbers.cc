@@ -1,0 +1,41 @@
+// Bit operations and the small float formats.
+#include "machine.h"
+
+namespace emu {
+float element(Format format, uint32_t word, int index) {
+  if (format == tf32) return std::bit_cast<float>(word & 0xffffe000);
+  uint16_t raw = word >> 16 * index;
+  return format == f16 ? from_float16(raw) : std::bit_cast<float>(uint32_t(raw) << 16);
+}
+
+uint32_t lop3(uint32_t a, uint32_t b, uint32_t c, int table) {
+  uint32_t result = 0;
+  for (int row = 0; row < 8; ++row)
+    if (table >> row & 1) result |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  return result;
+}
+
+uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    int8_t byte = (uint64_t(b) << 32 | a) >> (selector & 7) * 8;
+    result |= uint32_t(uint8_t(selector & 8 ? byte >> 7 : byte)) << 8 * i;
+  }
+  return result;
+}
+
+uint16_t to_float16(double value) { return std::bit_cast<uint16_t>(_Float16(value)); }
+float from_float16(uint16_t raw) {
+  uint32_t sign = uint32_t(raw & 0x8000) << 16, rest = uint32_t(raw & 0x7fff) << 13;
+  if (rest >= 0x1f << 23) return std::bit_cast<float>(sign | rest | 0xff << 23);
+  return std::bit_cast<float>(sign | rest) * 0x1p112f;  // the difference of the exponents' biases
+}
+uint16_t to_bfloat16(double value) {
+  if (std::isnan(value)) return 0x7fff;
+  if (std::isfinite(value) && value != 0) {
+    int last_place = std::max(std::ilogb(value), -126) - 7;
+    value = std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place);
+  }
+  return std::bit_cast<uint32_t>(float(value)) >> 16;
+}
+}  // namespace emu
