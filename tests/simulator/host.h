@@ -54,7 +54,8 @@ enum {
 inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, int type, cuuint32_t rank, void* base, const cuuint64_t* sizes,
                                        const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t* steps,
                                        int interleave, int swizzle, int promotion, int fill) {
-  return emu::encode_tensor_map(map, type, rank, base, sizes, strides, box, steps, interleave, swizzle, promotion, fill);
+  return emu::encode_tensor_map(map, type, rank, base, sizes, strides, box, steps, interleave, swizzle, promotion,
+                                fill);
 }
 inline CUresult cuGetErrorString(CUresult, const char** message) { return *message = emu::last_error(), 0; }
 
@@ -85,6 +86,7 @@ inline int cudaGetLastError() { return 0; }
 inline int cudaGetDevice(int* device) { return *device = 0; }
 inline int cudaSetDevice(int) { return 0; }
 inline int cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) { return *value = emu::multiprocessors, 0; }
+extern "C" inline int tk_multiprocessors() { return emu::multiprocessors; }  // as in the package's launcher.h
 inline int cudaGetDriverEntryPointByVersion(const char* name, void** symbol, unsigned, int, void* = nullptr) {
   *symbol = !strcmp(name, "cuTensorMapEncodeTiled") ? (void*)cuTensorMapEncodeTiled
             : !strcmp(name, "cuGetErrorString")     ? (void*)cuGetErrorString
@@ -102,5 +104,6 @@ int cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params..
     if (config->attrs[i].id == cudaLaunchAttributeClusterDimension) cluster = config->attrs[i].val.clusterDim;
   auto thread = [=]() __attribute__((no_sanitize("kernel-address"))) { kernel(args...); };
   auto call = [](void* closure) { (*(decltype(thread)*)closure)(); };
-  return emu::launch((void*)kernel, config->gridDim, config->blockDim, cluster, config->dynamicSmemBytes, call, &thread);
+  size_t bytes = config->dynamicSmemBytes;
+  return emu::launch((void*)kernel, config->gridDim, config->blockDim, cluster, bytes, call, &thread);
 }

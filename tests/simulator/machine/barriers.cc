@@ -80,7 +80,8 @@ void sync_block(int line, int number, int expected) {
   release(barrier.gathering), advance_if_full(barrier, self->block->running);
   if (barrier.phase != phase) yield();  // so that lanes always go on in order
   sleep_while(barrier.phase, ~0u, phase, [&] {
-    return text("barrier %d, which %d of %d threads reached", number, barrier.arrived, expected ?: self->block->running);
+    int wanted = expected ?: self->block->running;
+    return text("barrier %d, which %d of %d threads reached", number, barrier.arrived, wanted);
   });
   self->clock.join(barrier.completed);
 }

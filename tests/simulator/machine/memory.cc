@@ -52,7 +52,8 @@ void check_bounds(uint32_t address, size_t bytes, const char* verb) {
 }
 
 void check_settled(const Byte& byte, uint32_t address, const char* verb) {
-  if (byte.mbarrier) fail(text("out of bounds: %s of shared byte %u, which is an mbarrier's", verb, offset_of(address)));
+  if (byte.mbarrier)
+    fail(text("out of bounds: %s of shared byte %u, which is an mbarrier's", verb, offset_of(address)));
   if (byte.in_flight)
     fail(text("missing wait: %s of shared byte %u while thread %d's cp.async is in flight", verb, offset_of(address),
               threads[byte.writer].index));

@@ -109,7 +109,8 @@ void store_parts(const std::vector<Part>& parts, bool add, int type) {
 
 // The conditions are those that cuda.h states for cuTensorMapEncodeTiled.
 int encode_tensor_map(void* to, int type, uint32_t rank, void* base, const uint64_t* sizes, const uint64_t* strides,
-                      const uint32_t* box, const uint32_t* steps, int interleave, int swizzle, int promotion, int fill) {
+                      const uint32_t* box, const uint32_t* steps, int interleave, int swizzle, int promotion,
+                      int fill) {
   auto bad = [](const std::string& why) { return refuse("bad tensor map: " + why); };
   if (uintptr_t(to) % 64) return bad("it is not aligned to 64 bytes");
   if (rank < 1 || rank > 5) return bad(text("rank %u", rank));
@@ -140,7 +141,9 @@ void tensor_load(uint32_t to, Box box, uint32_t mbarrier, int ranks) {
   load_parts(to, parts_of(to, box, false), mbarrier, ranks);
 }
 
-void tensor_store(Box box, uint32_t from, bool add) { store_parts(parts_of(from, box, true), add, decode(box.map).type); }
+void tensor_store(Box box, uint32_t from, bool add) {
+  store_parts(parts_of(from, box, true), add, decode(box.map).type);
+}
 
 void bulk_load(uint32_t to, char* from, uint32_t bytes, uint32_t mbarrier, int ranks) {
   load_parts(to, parts_of(to, from, bytes, false), mbarrier, ranks);
