@@ -8,7 +8,7 @@ from typing import TypeAlias
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tir_kernels.intrinsics.warp import LANE, QUAD, THREADS, WARP
+from tir_kernels.intrinsics.warp import GROUP, LANE, QUAD, THREADS, WARP
 from tir_kernels.lowering import marks
 
 Block: TypeAlias = SBlockRV | str
@@ -21,6 +21,7 @@ class Warps:
     rows: int
     cols: int = 1
     slices: int = 1
+    grouped: bool = False  # each four warps down the tile are a group, as wgmma needs, and a warp has 16 rows
 
     @property
     def team(self) -> int:
@@ -33,6 +34,8 @@ class Warps:
     def over(self, rows: int, cols: int) -> "Warps":
         """The same warps over another tile, each with as square a share as can be."""
         count = self.rows * self.cols
+        if self.grouped:
+            return Warps(rows // 16, count // (rows // 16), grouped=True)
         grids = [(down, count // down) for down in range(1, count + 1) if count % down == 0]
         fitting = [(down, across) for down, across in grids if rows % (16 * down) == cols % (16 * across) == 0]
         return Warps(*min(fitting, key=lambda grid: rows / grid[0] + cols / grid[1]))
@@ -74,11 +77,22 @@ def by_team(sch: Schedule, block: Block, warps: Warps) -> list[LoopRV]:
 
 def by_warp(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV]:
     """Each warp takes a band of the rows, and of the columns if there are any. Gives the loops over its share."""
-    grid = (warps.rows, WARP * warps.cols), (warps.cols, WARP)
-    splits = [sch.split(loop, [count, None]) for loop, (count, _) in zip(loops, grid, strict=False)]
-    sch.reorder(*(warp for warp, _ in splits), *(share for _, share in splits))
-    for (warp, _), (_, stride) in zip(splits, grid, strict=False):
-        deal(sch, warp, stride)
+    if not warps.grouped:
+        return by_band(sch, loops, [(warps.rows, WARP * warps.cols), (warps.cols, WARP)])
+    rows, *cols = by_group(sch, loops, warps)
+    return [*by_band(sch, [rows], [(4, WARP)]), *cols]
+
+
+def by_group(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV]:
+    return by_band(sch, loops, [(warps.rows // 4, GROUP * warps.cols), (warps.cols, GROUP)])
+
+
+def by_band(sch: Schedule, loops: Sequence[LoopRV], digits: Sequence[tuple[int, int]]) -> list[LoopRV]:
+    """Cuts each loop into so many bands, which are dealt to threads so far apart."""
+    splits = [sch.split(loop, [count, None]) for loop, (count, _) in zip(loops, digits, strict=False)]
+    sch.reorder(*(band for band, _ in splits), *(share for _, share in splits))
+    for (band, _), (_, stride) in zip(splits, digits, strict=False):
+        deal(sch, band, stride)
     return [share for _, share in splits]
 
 

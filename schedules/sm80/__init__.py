@@ -6,6 +6,7 @@ from typing import Any
 from tvm.s_tir import Schedule
 
 from tir_kernels.schedules.sm80 import attention, gemm, quantized, streams
+from tir_kernels.specs import Config, Spec
 
 SCHEDULES: dict[str, Callable[[Schedule, Any, Any], None]] = {
     "gemm": gemm.schedule,
@@ -18,3 +19,9 @@ SCHEDULES: dict[str, Callable[[Schedule, Any, Any], None]] = {
     "merge": streams.schedule_in_rows,
     "sum_parts": streams.schedule_in_rows,
 }
+
+
+def schedule(sch: Schedule, spec: Spec, config: Config) -> None:
+    if getattr(config, "specialized", False):
+        raise ValueError("specialized warps need sm_90a")
+    SCHEDULES[spec.operator](sch, spec, config)

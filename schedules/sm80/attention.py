@@ -41,18 +41,18 @@ def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardCo
     others, products = named(sch, MAP, FOLD, STORE), named(sch, PRODUCT)
     if spec.gradients == "qkv":
         products.remove("dq")
-        add_query_gradient(sch, spec, config, warps)
+        grid = pass_score_gradients(sch, spec, config, warps)
+        multiply(sch, "dq", grid, spec.tf32)
+        elementwise(sch, named(sch, ADD), grid)
     for name in products:
         multiply(sch, name, warps, spec.tf32)
     elementwise(sch, others, warps)
     pipeline(sch, config.stages)
 
 
-def add_query_gradient(sch: Schedule, spec: AttentionBackward, config: BackwardConfig, warps: Warps) -> None:
+def pass_score_gradients(sch: Schedule, spec: AttentionBackward, config: BackwardConfig, warps: Warps) -> Warps:
     """dq sums over the keys, which are spread over the warps. So dS passes through shared memory to another grid."""
     if config.warp_cols == 1:
         spill = sch.cache_read("dq", read_index(sch, "dq", written(sch, "ds")), SHARED, ["dq"])
         in_fragments(sch, spill, warps, paired=True)
-    grid = warps.over(config.cols, config.width(spec.head_dim))
-    multiply(sch, "dq", grid, spec.tf32)
-    elementwise(sch, named(sch, ADD), grid)
+    return warps.over(config.cols, config.width(spec.head_dim))

@@ -66,8 +66,7 @@ def multiply(
     i, j = by_warp(sch, share, warps)
     start = sch.decompose_reduction(block, i)
     by_lane(sch, sch.get_loops(start)[-2:])
-    # decompose_reduction leaves the reads of the initial value on the update, where no intrinsic would match them.
-    sch.unsafe_hide_buffer_access(block, "read", list(range(1, len(sch.get(block).reads) - 2)))
+    hide_initial_reads(sch, block)
 
     thin = extent(sch, j) % 16 != 0
     i, rows = sch.split(i, [None, 16])
@@ -90,6 +89,11 @@ def multiply(
         sch.annotate(k, marks.STEPS, 1)
         for nest in loads:
             sch.annotate(nest, marks.PREFETCH, 1)
+
+
+def hide_initial_reads(sch: Schedule, block: SBlockRV) -> None:
+    """decompose_reduction leaves the reads of the initial value on the update, where no intrinsic would match them."""
+    sch.unsafe_hide_buffer_access(block, "read", list(range(1, len(sch.get(block).reads) - 2)))
 
 
 def hold(sch: Schedule, scan: str, tile: str, warps: Warps) -> None:

@@ -13,7 +13,7 @@ from tvm.s_tir import Schedule
 from tir_kernels import lowering
 from tir_kernels.definitions import gemm, quantized
 from tir_kernels.definitions.attention import backward, forward, merge, statistics
-from tir_kernels.schedules import cpu, sm80
+from tir_kernels.schedules import cpu, sm80, sm90
 from tir_kernels.specs import Kernel
 
 DEFINITIONS: dict[str, Callable[[Any, Any], tirx.PrimFunc]] = {
@@ -36,7 +36,7 @@ def scheduled(kernel: Kernel, definition: tirx.PrimFunc | None = None) -> tvm.IR
     if kernel.arch == "cpu":
         cpu.schedule(sch)
     else:
-        sm80.SCHEDULES[operator](sch, kernel.spec, kernel.config)
+        {"sm_80": sm80, "sm_90a": sm90}[kernel.arch].schedule(sch, kernel.spec, kernel.config)
     return sch.mod
 
 

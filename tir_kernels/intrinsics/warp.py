@@ -19,7 +19,7 @@ PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 # A loop marked THREADS = s is one digit of the thread's number: thread t runs iteration t // s % extent.
 THREADS = "tk.threads"
-LANE, QUAD, WARP = 1, 4, 32
+LANE, QUAD, WARP, GROUP = 1, 4, 32, 128
 
 
 @dataclass(frozen=True)

@@ -2,38 +2,34 @@
 
 import tvm
 from tvm import s_tir, tirx
-from tvm.tirx import For, PrimFunc
+from tvm.tirx import For, PrimFunc, Stmt
 
 from tir_kernels.lowering import (
     addresses,
     barriers,
     copies,
     fragments,
+    hopper,
     instructions,
     invariants,
     launch,
+    marks,
     pipeline,
     shared,
     shortcuts,
 )
-from tir_kernels.lowering.ir import rewrite
+from tir_kernels.lowering.hopper.persistent import branches_for_peeled
+from tir_kernels.lowering.ir import find, mark, rewrite
 
 PIPELINE = "tir_kernels"
 
 
 def lower_kernel(func: PrimFunc) -> PrimFunc:
     body, threads = launch.dissolve(func.body)
+    body = fragments.distribute(fragments.simplify_indices(body, threads), threads)
+    specialized = any(mark(loop, marks.RING) for loop in find(body, For))
+    body, pool = (hopper.specialize if specialized else pipeline_copies)(body, threads)
     for step in (
-        fragments.simplify_indices,
-        fragments.distribute,
-        copies.split_register_copies,
-        pipeline.inject_pipelines,
-    ):
-        body = step(body, threads)
-    pool = shared.Pool(body)
-    body = barriers.insert_barriers(body, pool.overlap)
-    for step in (
-        shortcuts.add_shortcuts,
         instructions.choose_instructions,
         copies.add_fallbacks,
         copies.lower_vectors,
@@ -43,8 +39,16 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     ):
         body = step(body, threads)
     body = invariants.hoist_invariants(shared.place_tiles(body, threads, pool), threads)
-    body = rewrite(body, For, without_marks)
-    return func.with_body(launch.wrap(body, threads))
+    body = rewrite(branches_for_peeled(body), For, without_marks)
+    func = func.with_body(launch.wrap(body, threads))
+    return func.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"]) if threads.early else func
+
+
+def pipeline_copies(body: Stmt, threads: launch.Launch) -> tuple[Stmt, shared.Pool]:
+    """For kernels in which every thread both copies and computes."""
+    body = pipeline.inject_pipelines(copies.split_register_copies(body, threads), threads)
+    pool = shared.Pool(body)
+    return shortcuts.add_shortcuts(barriers.insert_barriers(body, pool.overlap), threads), pool
 
 
 def without_marks(loop: For) -> For:

@@ -60,6 +60,7 @@ def insert_barriers(body: Stmt, overlap: Callable[[Buffer, Buffer], bool]) -> St
                 state = replace(state, written=state.written | state.flying, flying=frozenset())
             else:
                 read, written = (frozenset(buffers(stmt, SHARED, kind)) for kind in (TensorLoad, BufferStore))
+                read |= frozenset(mark(stmt, marks.READS) or ())
                 if clash(read | written, state.flying):
                     done += [commit(), wait(0)]
                     state = Pending(state.read, state.written | state.flying)

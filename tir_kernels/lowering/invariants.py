@@ -7,11 +7,11 @@ every step. So the passes mark each thread's share, and this one binds it before
 from tvm import tirx
 from tvm.ir import Call, Expr, Var
 from tvm.script import tirx as T
-from tvm.tirx import Bind, Stmt
+from tvm.tirx import Bind, For, IfThenElse, Stmt
 from tvm_ffi import structural_equal
 
 from tir_kernels.definitions.blocks import SCAN
-from tir_kernels.lowering.ir import is_call, mark, rewrite, sequence, statements
+from tir_kernels.lowering.ir import find, is_extern, mark, rebuilt, rewrite, sequence, statements
 from tir_kernels.lowering.launch import Launch
 
 MARKER = "tk_invariant"
@@ -30,10 +30,15 @@ def invariant(value: Expr) -> Expr:
 
 def hoist_invariants(body: Stmt, launch: Launch) -> Stmt:
     def hoist(stmt: Stmt) -> Stmt:
+        if not mark(stmt, SCAN) and any(mark(loop, SCAN) for loop in find(stmt, For)):
+            if isinstance(stmt, For):
+                return rebuilt(stmt, hoist_invariants(stmt.body, launch))
+            cases = (case and hoist_invariants(case, launch) for case in (stmt.then_case, stmt.else_case))
+            return IfThenElse(stmt.condition, *cases)
         binds: list[tuple[Expr, Bind]] = []
 
         def replace(call: Call) -> Expr:
-            if not (is_call(call, "call_pure_extern") and call.args[0].value == MARKER):
+            if not is_extern(call, MARKER):
                 return call
             value = call.args[1]
             if not mark(stmt, SCAN):

@@ -67,6 +67,10 @@ def is_call(expr: Any, name: str) -> bool:
     return isinstance(expr, Call) and expr.op.name.endswith(f".{name}")
 
 
+def is_extern(expr: Any, name: str) -> bool:
+    return is_call(expr, "call_pure_extern") and expr.args[0].value == name
+
+
 def buffer_of(access: Access) -> Buffer:
     return access.source if isinstance(access, TensorLoad) else access.buffer
 

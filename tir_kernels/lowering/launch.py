@@ -9,7 +9,7 @@ from tvm.script import tirx as T
 from tvm.sym import Analyzer
 from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, Stmt
 
-from tir_kernels.intrinsics.warp import LOCAL, THREADS
+from tir_kernels.intrinsics.warp import LOCAL, THREADS, WARP
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, when
 
@@ -24,6 +24,18 @@ class Launch:
     threads: int
     thread: Var = field(default_factory=lambda: Var("thread", "int32"))
     digits: dict[Digit, Var] = field(default_factory=dict)
+    block: Var = field(default_factory=lambda: Var("block", "int32"))
+    early: bool = False  # it may start before the kernel ahead of it in the stream has ended
+    # Where warps specialize.
+    producers: int = 0  # threads, behind the others
+    blocks: Expr | None = None  # in place of one for each tile
+    cluster: int = 1
+    host: list[Stmt] = field(default_factory=list)  # runs before the launch
+
+    def follow(self) -> list[Stmt]:
+        """Nothing in global memory may be touched before this."""
+        actions = ("wait", "launch_dependents") if self.early else ()
+        return [tirx.Evaluate(T.ptx[f"griddepcontrol.{action}"]()) for action in actions]
 
     def digit(self, stride: int, extent: int) -> Var:
         if (stride, extent) not in self.digits:
@@ -56,6 +68,7 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
     loops = find(root, For)
     threads = max(int(mark(loop, THREADS) or 0) * int(loop.extent) for loop in loops if mark(loop, THREADS))
     launch = Launch([loop for loop in loops if mark(loop, marks.GRID)], threads)
+    launch.early = bool(mark(launch.grid[0], marks.EARLY))
     values: dict[Var, Expr | int] = {}
 
     def visit(stmt: Stmt, dealt: list[Digit]) -> Stmt:
@@ -70,6 +83,8 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
             digit = int(mark(stmt, THREADS)), int(stmt.extent)
             values[stmt.loop_var] = launch.digit(*digit) if digit[1] > 1 else 0
             return visit(stmt.body, [*dealt, digit] if digit[1] > 1 else dealt)
+        if mark(stmt, marks.RING) or mark(stmt, marks.OUTGOING):  # no thread makes these elements' moves
+            return rebuilt(stmt, visit(stmt.body, [(1, threads)]))
         if isinstance(stmt, For):
             return visit(stmt.body, dealt) if mark(stmt, marks.GRID) else rebuilt(stmt, visit(stmt.body, dealt))
         if isinstance(stmt, BufferStore) and stmt.buffer.scope() != LOCAL:
@@ -84,8 +99,11 @@ def unsigned(value: Expr | int) -> Expr:
     return tirx.convert(value).astype("uint32")
 
 
-def locate_block(grid: list[For], block: Expr) -> list[Stmt]:
-    """Each grid loop's index, from the block's number. One axis of 2^31 blocks has no limit of 65,535."""
+def locate_block(grid: list[For], block: Expr, snake: bool = False) -> list[Stmt]:
+    """Each grid loop's index, from the block's number. One axis of 2^31 blocks has no limit of 65,535.
+
+    With `snake`, every other band of rows runs through the last loop backwards. The last band never does.
+    """
     binds: list[Stmt] = []
 
     def let(value: Expr) -> Expr:
@@ -115,22 +133,29 @@ def locate_block(grid: list[For], block: Expr) -> list[Stmt]:
     rest, within = divide(unsigned(block), height * width) if start else (block, unsigned(block))
     band, within = divide(within, group * width)
     column, row = divide(within, T.min(group, height - band * group))
-    settle(grid[-1], column)
+    backwards = (T.truncdiv(height - 1, group) - band) & T.uint32(1) != 0
+    settle(grid[-1], tirx.Select(backwards, width - 1 - column, column) if snake else column)
     peel(band * group + row, grid[start:-1], last=True)
     peel(rest, grid[:start], last=True)
     return binds
 
 
 def wrap(body: Stmt, launch: Launch) -> Stmt:
-    block, blocks = Var("block", "int32"), math.prod(loop.extent for loop in launch.grid)
-    number = unsigned(launch.thread)
-    digits = [
-        Bind(var, tirx.truncmod(T.truncdiv(number, unsigned(stride)), unsigned(extent)).astype("int32"))
-        for (stride, extent), var in launch.digits.items()
-    ]
-    body = sequence([*digits, *locate_block(launch.grid, block), body])
+    thread, warp = unsigned(launch.thread), Var("warp", "uint32")
+    start: list[Stmt] = []
+    if launch.producers:  # the shuffle tells ptxas that a warp agrees, so descriptors stay in uniform registers
+        start.append(Bind(warp, T.tvm_warp_shuffle(T.uint32(0xFFFFFFFF), thread >> T.uint32(5), 0, WARP, WARP)))
+    for (stride, extent), var in launch.digits.items():
+        number, step = (warp, stride // WARP) if launch.producers and stride % WARP == 0 else (thread, stride)
+        start.append(Bind(var, tirx.truncmod(T.truncdiv(number, unsigned(step)), unsigned(extent)).astype("int32")))
+    blocks = launch.blocks
+    if blocks is None:
+        blocks = math.prod(loop.extent for loop in launch.grid)
+        start += [*locate_block(launch.grid, launch.block), *launch.follow()]
     # Told that one block a multiprocessor will do, ptxas spends registers on hiding latency.
-    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), body)
-    for var, tag, extent in ((launch.thread, "threadIdx.x", T.int32(launch.threads)), (block, "blockIdx.x", blocks)):
-        body = AttrStmt(tirx.IterVar(Range(0, extent), var, 1, tag), "thread_extent", extent, body)
-    return body
+    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), sequence([*start, body]))
+    axes = [(launch.thread, "threadIdx.x", launch.threads + launch.producers), (launch.block, "blockIdx.x", blocks)]
+    axes += [(Var("rank", "int32"), "clusterCtaIdx.x", launch.cluster)] * (launch.cluster > 1)
+    for var, tag, extent in axes:
+        body = AttrStmt(tirx.IterVar(Range(0, extent), var, 1, tag), "thread_extent", tirx.convert(extent), body)
+    return sequence([*launch.host, body])

@@ -16,6 +16,18 @@ FALLBACK = "tk.fallback"  # this nest's vectors turn scalar where the rows in gl
 SELDOM = "tk.seldom"  # this nest multiplies rows by what is mostly 1, or lessens them by what is mostly 0
 ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks add to
 
+# For sm_90a. A kernel with a RING gets a producer, and its thread blocks take tile after tile.
+RING = "tk.ring"  # = n: TMA makes this load, into a ring of n tiles
+OUTGOING = "tk.outgoing"  # = n: this loop stores a warp's panels by TMA, up to n at a time
+PRODUCT = "tk.product"  # this loop issues a group of wgmma
+ORDER = "tk.order"  # = n, from 1: in its scan this nest starts as the nth of those that are numbered
+OVERLAP = "tk.overlap"  # this scan's products run on into its next step
+LAG = "tk.lag"  # in such a scan this nest, and the loads that only it needs, run one step late
+TURNS = "tk.turns"  # groups of warps issue this scan's products in turn, so one's run beside another's other work
+CLUSTER = "tk.cluster"  # = n: so many neighbours along this grid loop form a cluster, and share their common loads
+EARLY = "tk.early"  # this grid starts, and waits, while the kernel ahead of it in the stream ends
+
 # Left by one pass for the next.
 FETCH, DEPOSIT = "fetch", "deposit"  # values of COPY: the two halves of a copy through registers
+READS = "tk.reads"  # shared buffers that this statement counts as reading
 RINGS = "tk.rings"  # the shared buffers whose uses this pipeline has ordered

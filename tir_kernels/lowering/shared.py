@@ -1,7 +1,7 @@
 """Shared memory: where each tile lies, and a swizzle that keeps its accesses free of bank conflicts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tvm import tirx
 from tvm.ir import Call, Expr
@@ -31,19 +31,24 @@ LINE = 128  # bytes: once across all 32 banks
 
 
 class Pool:
-    """Tiles share memory if no statement at the top of the kernel lies within the lives of both."""
+    """Tiles share memory if no statement at the top of the kernel lies within the lives of both.
 
-    def __init__(self, body: Stmt) -> None:
+    `bulk` are those that TMA moves. Its swizzle goes by the address, so all tiles then start where the pattern does.
+    """
+
+    def __init__(self, body: Stmt, bulk: Collection[Buffer] = ()) -> None:
+        self.bulk, unit = bulk, 8 * LINE if bulk else LINE
         lives: dict[Buffer, list[int]] = {}
         for position, stmt in enumerate(statements(body)):
             for tile in buffers(stmt, SHARED):
                 lives.setdefault(tile, []).append(position)
         self.spans: dict[Buffer, range] = {}
         for tile, life in lives.items():
-            taken = (span.stop for other, span in self.spans.items() if lives[other][-1] >= life[0])
+            taken = (span.stop for other, span in self.spans.items() if bulk or lives[other][-1] >= life[0])
             start = max(taken, default=0)
-            self.spans[tile] = range(start, start + -(-size_bytes(tile) // LINE) * LINE)
+            self.spans[tile] = range(start, start + -(-size_bytes(tile) // unit) * unit)
         self.size = max((span.stop for span in self.spans.values()), default=0)
+        self.memory = tirx.decl_buffer([self.size], "uint8", "pool", scope=SHARED, data_alignment=unit, layout=None)
 
     def overlap(self, a: Buffer, b: Buffer) -> bool:
         return self.spans[a].start < self.spans[b].stop and self.spans[b].start < self.spans[a].stop
@@ -52,8 +57,8 @@ class Pool:
 def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
     if not pool.spans:
         return body
-    memory = tirx.decl_buffer([pool.size], "uint8", "pool", scope=SHARED, data_alignment=LINE, layout=None)
-    layouts, declarations, moves = Layouts(body, launch), [tirx.AllocBuffer(memory)], {}
+    memory, layouts = pool.memory, Layouts(body, launch, pool.bulk)
+    declarations, moves = [tirx.AllocBuffer(memory)], {}
     for tile, span in pool.spans.items():
         view = like(tile, [math.prod(shape_of(tile))])
         declarations.append(tirx.DeclBuffer(view, data=tirx.ptr_byte_offset(memory.data, span.start, tile.dtype)))
@@ -61,7 +66,7 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
 
     def in_bytes(call: Call) -> Expr:
         """An instruction's operand then needs no scaling, and takes the rest of its address as an immediate."""
-        if not (is_call(call, "address_of") and (tile := call.args[0].source) in pool.spans):
+        if not (is_call(call, "address_of") and (tile := getattr(call.args[0], "source", None)) in pool.spans):
             return call
         place = layouts.offset(tile, list(call.args[0].indices), item_bytes(tile))
         return tirx.ptr_byte_offset(memory.data, place + pool.spans[tile].start, tile.dtype)
@@ -69,11 +74,18 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
     return sequence([*declarations, reindex(rewrite(body, Call, in_bytes), moves)])
 
 
+def panel_of(tile: Buffer) -> int | None:
+    """The columns of a panel, if the tile is swizzled. Words are laid out for their readers already."""
+    (*_, rows, cols), item = shape_of(tile), item_bytes(tile)
+    panel = math.gcd(cols, LINE // item)
+    return None if rows % 8 or panel * item < 32 or tile.dtype == "int32" else panel
+
+
 class Layouts:
     """A tile is cut into panels whose rows are at most a line. In a line, 16-byte pieces are permuted by the row."""
 
-    def __init__(self, body: Stmt, launch: Launch) -> None:
-        self.analyzer, self.digits = launch.analyzer(body), launch.extents()
+    def __init__(self, body: Stmt, launch: Launch, bulk: Collection[Buffer]) -> None:
+        self.analyzer, self.digits, self.bulk = launch.analyzer(body), launch.extents(), bulk
         self.loops = {loop.loop_var for loop in find(body, tirx.For)}
 
     def offset(self, tile: Buffer, indices: list[Expr], unit: int) -> Expr:
@@ -83,8 +95,7 @@ class Layouts:
         plane = tirx.const(0, "int32")
         for index, size in zip(lead, outer, strict=True):
             plane = plane * size + index
-        panel = math.gcd(cols, LINE // item)
-        if rows % 8 or panel * item < 32 or tile.dtype == "int32":  # words are laid out for their readers already
+        if not (panel := panel_of(tile) or 0):
             return ((plane * rows + row) * cols + col) * unit
 
         def swizzled(row: Expr, col: Expr) -> tuple[Expr, Expr]:
@@ -92,7 +103,8 @@ class Layouts:
             flat = (col // panel * rows + row) * panel + col % panel
             piece, pieces = 16 // item, panel * item // 16
             line = row // (8 // pieces) % pieces
-            if item == 4:  # fragments read 32 bytes of a row, from four rows in a run or from every second one
+            # Fragments of float32 read 32 bytes of a row, from four rows in a run or from every second one.
+            if item == 4 and tile not in self.bulk:
                 line = (row // (8 // pieces) % (pieces // 2) ^ (row // 4 % 2 if pieces == 8 else 0)) * 2
             low, rest = (self.analyzer.simplify(x) for x in (flat // piece % 8, flat - flat // piece % 8 * piece))
             return low ^ line, rest

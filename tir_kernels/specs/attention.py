@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import BYTES, Config, Spec
+from tir_kernels.specs.kernel import BYTES, Config, Spec, TensorCoreConfig
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 1024)  # a head dimension takes the kernel of the next of these
 PAGE_ROWS = 16  # divides the size of a cache's pages
@@ -22,7 +22,7 @@ class RowsConfig(Config):
 
 
 @dataclass(frozen=True)
-class AttentionConfig(Config):
+class AttentionConfig(TensorCoreConfig):
     rows: int  # queries a thread block
     cols: int  # keys a step
     warps: int = 4
@@ -33,6 +33,8 @@ class AttentionConfig(Config):
     chunk: int = 0  # for wide heads: this many of their columns at a time, and the output in a float32 buffer
     stream_q: bool = False  # with `chunk`: Q is loaded again for each block of keys
     staged: bool = False  # each step is summed apart, then added
+    ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
+    turns: bool = False  # if specialized: the groups of warps multiply in turn
 
     def shared_bytes(self, spec: "AttentionFeatures") -> int:
         item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols
@@ -40,11 +42,13 @@ class AttentionConfig(Config):
             q = self.stages * self.rows * self.chunk if self.stream_q else q
             return (q + 2 * self.stages * self.cols * self.chunk) * item + mask
         stage = self.cols * (spec.head_dim + spec.value_dim) * item + mask
+        if self.specialized:
+            return self.specialized_bytes(self.warps, (1 + self.ahead) * q * item, self.stages * stage)
         return max(q * item + self.stages * stage, 0 if self.split else self.rows * spec.value_dim * item)
 
 
 @dataclass(frozen=True)
-class BackwardConfig(Config):
+class BackwardConfig(TensorCoreConfig):
     rows: int  # of the side that a thread block holds: keys for dk and dv, else queries
     cols: int  # of the side that it scans
     warp_rows: int = 4
@@ -55,6 +59,7 @@ class BackwardConfig(Config):
     chunk: int = 0  # for wide heads: inner products take this many columns at a time
     columns: int = 0  # with `chunk`: of a gradient, a thread block
     staged: bool = False
+    ahead: bool = False  # if specialized: the next tile's held side loads while this tile's is in use
 
     def width(self, head_dim: int) -> int:
         return self.columns if self.chunk else head_dim
@@ -64,6 +69,11 @@ class BackwardConfig(Config):
         both, facts = spec.head_dim + spec.value_dim, (self.cols if by_keys else self.rows) * ROW_FACTS * 4
         passed = (2 if self.warp_cols > 1 else spec.gradients == "qkv") * scores * item
         small = spec.mask_bytes * scores + facts
+        if self.specialized:
+            held = (1 + self.ahead) * self.rows * both * item
+            scanned = self.stages * (self.cols * both * item + spec.mask_bytes * scores)
+            facts *= self.stages if by_keys else 1 + self.ahead
+            return self.specialized_bytes(self.warp_rows * self.warp_cols, held, scanned, facts, passed)
         if self.chunk:
             products = 2 * self.stages * (self.rows + self.cols) * self.chunk
             tiles = (products + (2 * self.cols + self.rows * (spec.gradients == "qkv")) * self.columns) * item + small

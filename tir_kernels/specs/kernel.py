@@ -25,6 +25,16 @@ class Config(Record):
     """How a kernel is tiled. It changes the speed, and the result only by rounding."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TensorCoreConfig(Config):
+    specialized: bool = False  # sm_90a: a producer loads by TMA, and groups of four warps multiply by wgmma
+    outgoing: int = 1  # if specialized: how many panels of its result a warp may have on their way out
+
+    def specialized_bytes(self, warps: int, *tiles: int) -> int:
+        """Each tile starts at a multiple of 1 KiB, and the barriers take one."""
+        return sum(size + -size % 1024 for size in (*tiles, warps * self.outgoing * 16 * 128, 1024))
+
+
 @dataclass(frozen=True)
 class Spec(Record):
     """What a kernel computes. Sizes are not part of it: they are run-time arguments."""

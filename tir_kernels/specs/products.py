@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from tir_kernels.specs.attention import RowsConfig
-from tir_kernels.specs.kernel import BYTES, ROUNDING, Config, Spec
+from tir_kernels.specs.kernel import BYTES, ROUNDING, Spec, TensorCoreConfig
 
 
 @dataclass(frozen=True)
-class GemmConfig(Config):
+class GemmConfig(TensorCoreConfig):
     rows: int  # of the output, a thread block
     cols: int
     depth: int  # of K, a stage and slice
@@ -19,6 +19,7 @@ class GemmConfig(Config):
     split: bool = False  # thread blocks share K, and write float32 parts for `SumParts`
     group: int = 8  # rows of tiles that are launched together, to share their operands in L2
     staged: bool = False  # each step is summed apart, then added
+    cluster: int = 1  # if specialized: thread blocks, one below the other, that share their loads of B
 
     @property
     def threads(self) -> int:
@@ -26,14 +27,21 @@ class GemmConfig(Config):
 
     def shared_bytes(self, spec: "Gemm | QuantizedMatmul") -> int:
         item, sums = BYTES[spec.dtype], self.slices * self.rows * self.cols * 4
+        slots = self.stages * self.slices
         if isinstance(spec, Gemm):
             stage = (self.rows + self.cols) * self.depth * item
+            if self.specialized:
+                return self.specialized_bytes(self.threads // 32, slots * stage)
             sums = sums if self.slices > 1 or self.split else self.rows * self.cols * item
         else:
             spans = self.depth // min(spec.group_size or self.depth, self.depth)
             factors = spans * (BYTES[spec.scale_dtype] + spec.zero_points)
-            stage = self.rows * self.depth * item + self.cols * (self.depth * spec.bits // 8 + factors)
-        return max(self.stages * self.slices * stage + ROUNDING, sums)
+            stage = self.rows * self.depth * item + self.cols * self.depth * spec.bits // 8
+            if self.specialized:
+                small = [slots * max(spans * self.cols * size, 128) for size in (BYTES[spec.scale_dtype], 1)]
+                return self.specialized_bytes(0, slots * stage, sums, *small[: 1 + spec.zero_points])
+            stage += self.cols * factors
+        return max(slots * stage + ROUNDING, sums)
 
 
 @dataclass(frozen=True)

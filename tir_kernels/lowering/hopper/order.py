@@ -1,0 +1,59 @@
+"""The order in which a scan's statements start, so that products run beside the work on other registers."""
+
+from tvm.script import tirx as T
+from tvm.tirx import For, ForKind, Stmt
+
+from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.hopper.program import is_load, reads, writes
+from tir_kernels.lowering.ir import find, mark, rebuilt, rewrite_marked, sequence, statements, substitute
+
+PEELED = "tk.peeled"  # this scan runs once or not at all
+STEADY = "tk.steady"  # this scan's first iteration has been peeled
+
+
+def reorder_scans(body: Stmt) -> Stmt:
+    def lower(scan: For) -> Stmt:
+        scan = rebuilt(scan, disable_unroll=True)
+        return peel(scan) if mark(scan, marks.OVERLAP) else rebuilt(scan, ordered(statements(scan.body)))
+
+    return rewrite_marked(body, SCAN, lower)
+
+
+def conflict(a: Stmt, b: Stmt) -> bool:
+    return not isinstance(a, For) or bool(writes(a) & (reads(b) | writes(b)) or reads(a) & writes(b))
+
+
+def ordered(program: list[Stmt]) -> Stmt:
+    """The numbered statements by their numbers, each behind whatever it has to follow. Then the rest."""
+    needs = [[m for m in range(n) if conflict(program[m], stmt)] for n, stmt in enumerate(program)]
+    started: dict[int, Stmt] = {}
+
+    def start(n: int) -> None:
+        if n not in started:
+            for earlier in needs[n]:
+                start(earlier)
+            started[n] = program[n]
+
+    for n in sorted(range(len(program)), key=lambda n: int(mark(program[n], marks.ORDER) or len(program))):
+        start(n)
+    return sequence(started.values())
+
+
+def peel(scan: For) -> Stmt:
+    """The first step goes before the loop, and the last step's lagging statements after it."""
+    program, step = statements(scan.body), scan.loop_var
+    wanted = {buffer for stmt in program if mark(stmt, marks.LAG) for buffer in reads(stmt)}
+    lags = [bool(mark(stmt, marks.LAG) or (is_load(stmt) and writes(stmt) <= wanted)) for stmt in program]
+    late, early = ([stmt for stmt, lag in zip(program, lags, strict=True) if lag == kind] for kind in (True, False))
+    for n, stmt in enumerate(program):
+        if lags[n] and any(conflict(stmt, other) and not lag for other, lag in zip(program[n:], lags[n:], strict=True)):
+            raise ValueError(f"what writes {find(stmt, type(step))[0].name} cannot lag: the same step needs it")
+
+    def at(stmts: list[Stmt], index: object) -> list[Stmt]:
+        return [substitute(stmt, {step: index}) for stmt in stmts]
+
+    body, annotations = ordered([*late, *at(early, step + 1)]), {**scan.annotations, STEADY: 1}
+    steady = For(step, 0, scan.extent - 1, ForKind.SERIAL, body, None, annotations)
+    whole = sequence([ordered(at(early, 0)), steady, *at(late, scan.extent - 1)])
+    return For(T.int32(), 0, T.min(scan.extent, 1), ForKind.SERIAL, whole, None, {SCAN: 1, PEELED: 1})

@@ -1,0 +1,73 @@
+"""One thread block a multiprocessor, which takes tile after tile. Its producer loads the next while this one ends."""
+
+import math
+
+from tvm import tirx
+from tvm.ir import Var
+from tvm.script import tirx as T
+from tvm.tirx import Bind, For, ForKind, IfThenElse, Stmt
+
+from tir_kernels.intrinsics.warp import GROUP, WARP
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.hopper.order import PEELED
+from tir_kernels.lowering.hopper.program import Code, run
+from tir_kernels.lowering.ir import find, mark, mentions, rewrite_marked, sequence, when
+from tir_kernels.lowering.launch import Launch, locate_block
+
+REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
+
+
+class Grid:
+    def __init__(self, launch: Launch, body: Stmt) -> None:
+        self.launch, self.loops, self.ranks = launch, list(launch.grid), []
+        self.differing: set[Var] = set()  # the values that differ within a cluster
+        launch.cluster = max(int(mark(loop, marks.CLUSTER) or 1) for loop in launch.grid)
+        self.rank = tirx.truncmod(launch.block, launch.cluster)
+        for n, loop in enumerate(launch.grid):
+            if int(mark(loop, marks.CLUSTER) or 1) > 1:  # a block whose tile lies past the end loads zeros
+                pairs = T.truncdiv(loop.extent + (launch.cluster - 1), launch.cluster)
+                self.loops[n] = For(T.int32(), 0, pairs, loop.kind, loop.body, None, loop.annotations)
+                self.ranks.append(Bind(loop.loop_var, self.loops[n].loop_var * launch.cluster + self.rank))
+                self.differing.add(loop.loop_var)
+        for bind in find(body, Bind):
+            self.differing |= {bind.var} if mentions(bind.value, self.differing) else set()
+        self.tiles, self.clusters = Var("tiles", "int32"), Var("clusters", "int32")
+        most = T.truncdiv(tirx.call_extern("int32", "tk_multiprocessors"), launch.cluster)
+        launch.host += [Bind(self.tiles, math.prod(loop.extent for loop in self.loops))]
+        launch.host += [Bind(self.clusters, T.min(self.tiles, most))]
+        launch.blocks, launch.producers = self.clusters * launch.cluster, GROUP
+
+    def sharers(self, load: Stmt) -> int:
+        """How many blocks want just this tile."""
+        return 1 if mentions(load, self.differing) else self.launch.cluster
+
+    def each_tile(self, body: Stmt) -> Stmt:
+        """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""
+        wave, tile, own = Var("wave", "int32"), Var("tile", "int32"), T.truncdiv(self.launch.block, self.launch.cluster)
+        place = tirx.Select(tirx.truncmod(wave, 2) == 0, own, self.clusters - 1 - own)
+        work = sequence([*locate_block(self.loops, tile, snake=True), *self.ranks, body])
+        turn = sequence([Bind(tile, wave * self.clusters + place), when([tile < self.tiles], work)])
+        waves = T.truncdiv(self.tiles - 1, self.clusters) + 1
+        return For(wave, 0, waves, ForKind.SERIAL, turn, None, {"disable_unroll": True})
+
+    def assemble(self, once: Code, reset: Code, producer: Code, consumer: Code) -> Stmt:
+        launch, groups = self.launch, self.launch.threads // GROUP
+        warp = launch.digit(WARP, (launch.threads + GROUP) // WARP)
+        producer = [when([warp == launch.threads // WARP], when([T.cuda.elect_sync() != 0], run(producer)))]
+        if groups > 1:
+            few, many = REGISTERS[groups]
+            producer.insert(0, T.ptx.setmaxnreg.dec.sync.aligned.u32(few))
+            consumer = [T.ptx.setmaxnreg.inc.sync.aligned.u32(many), *consumer]
+        return run(
+            [
+                *reset,
+                when([launch.thread == 0], run([*once, T.ptx.fence.mbarrier_init.release.cluster()])),
+                T.cuda.cluster_sync() if launch.cluster > 1 else T.cuda.cta_sync(),
+                *launch.follow(),
+                IfThenElse(warp >= launch.threads // WARP, run(producer), run(consumer)),
+            ]
+        )
+
+
+def branches_for_peeled(body: Stmt) -> Stmt:
+    return rewrite_marked(body, PEELED, lambda loop: when([loop.extent > 0], loop.body))

@@ -1,0 +1,164 @@
+"""Loads by TMA, through rings of tiles. Each slot has two mbarriers: one says that it is full, the other empty."""
+
+import math
+from itertools import groupby
+
+from tvm import tirx
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Bind, Buffer, BufferStore, For, ForKind, Stmt
+
+from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.intrinsics.warp import LOCAL, SHARED, WARP
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.hopper.persistent import Grid
+from tir_kernels.lowering.hopper.places import address
+from tir_kernels.lowering.hopper.program import Code, is_load, run, unit, writes
+from tir_kernels.lowering.hopper.tensor_maps import Box, TensorMaps
+from tir_kernels.lowering.ir import (
+    buffers,
+    find,
+    item_bytes,
+    like,
+    mark,
+    rebuilt,
+    reindex,
+    sequence,
+    shape_of,
+    size_bytes,
+    statements,
+    substitute,
+)
+from tir_kernels.lowering.launch import Launch, unsigned
+from tir_kernels.lowering.shared import LINE, panel_of
+
+LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+LONGEST_BOX = 256
+FULL, EMPTY = 0, 1
+TAKEN, RETURNED, SLOT = 0, 1, 2  # what a thread knows of a ring
+
+
+def group_loads(body: Stmt) -> Stmt:
+    """Neighbouring loads into rings of one length become one statement, and share their barriers."""
+    done: list[Stmt] = []
+    for slots, group in groupby(statements(body), lambda stmt: int(mark(stmt, marks.RING) or 0)):
+        if slots:
+            done.append(unit(group, **{marks.RING: slots}))
+        else:
+            done += [rebuilt(stmt, group_loads(stmt.body)) if mark(stmt, SCAN) else stmt for stmt in group]
+    return sequence(done)
+
+
+class Ring:
+    def __init__(self, load: For, barriers: Buffer, first: int, launch: Launch, grid: Grid) -> None:
+        self.slots, self.barriers, self.first = int(mark(load, marks.RING)), barriers, first
+        self.launch, self.grid = launch, grid
+        self.tiles = {tile: self.ring_of(tile) for tile in buffers(load, SHARED, BufferStore)}
+        self.state = tirx.decl_buffer([3], "uint32", "ring", scope=LOCAL, layout=None)
+        self.slot = self.state[SLOT].astype("int32")
+        self.sharers = max(grid.sharers(nest) for nest in statements(load.body))
+
+    def ring_of(self, tile: Buffer) -> Buffer:
+        """TMA writes only from the start of a line."""
+        *lead, rows, cols = shape_of(tile)
+        step = LINE // math.gcd(LINE, cols * item_bytes(tile))
+        return like(tile, [self.slots, *lead, rows + -rows % step, cols])
+
+    def barrier(self, kind: int, slot: Expr | int) -> Expr:
+        return address(self.barriers[self.first + slot, kind])
+
+    def take(self, kind: int) -> Code:
+        """Step to the next slot and wait for it. A new barrier counts as having ended the odd phase."""
+        taken, slots = self.state[TAKEN], unsigned(self.slots)
+        phase = (T.truncdiv(taken, slots) + unsigned(kind)) & T.uint32(1)
+        return [
+            BufferStore(self.state, tirx.truncmod(taken, slots), [SLOT]),
+            T.cuda.mbarrier_wait(self.barrier(kind, self.slot), phase.astype("int32")),
+            BufferStore(self.state, taken + T.uint32(1), [TAKEN]),
+        ]
+
+    def release(self) -> Code:
+        """Each warp tells the producer of every block that fills the slot."""
+        returned, lane = self.state[RETURNED], self.launch.digit(1, WARP)
+        empty = self.barrier(EMPTY, tirx.truncmod(returned, unsigned(self.slots)).astype("int32"))
+        if self.sharers == 1:
+            arrive: Code = [T.ptx.mbarrier.arrive.shared.b64(empty, pred=lane < 1)]
+        else:
+            remote = tirx.decl_buffer([1], "uint32", "remote", scope=LOCAL, layout=None)[0]
+            arrive = [
+                T.ptx.mapa.shared__cluster.u32(remote, empty, unsigned(lane % self.sharers)),
+                T.ptx.mbarrier.arrive.shared__cluster.b64(remote, pred=lane < self.sharers),
+            ]
+        return [*arrive, BufferStore(self.state, returned + T.uint32(1), [RETURNED])]
+
+    def fill(self, load: For, maps: TensorMaps) -> Code:
+        expected = T.uint32(sum(map(size_bytes, self.tiles)))
+        announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(FULL, self.slot), expected)
+        return [*self.take(EMPTY), announce, *(self.boxes(nest, maps) for nest in statements(load.body))]
+
+    def boxes(self, nest: For, maps: TensorMaps) -> Stmt:
+        """A box for each panel. Blocks that want the same tile each fetch some of its rows for all."""
+        (*lead, down, across), (store,), sharers = find(nest, For), find(nest, BufferStore), self.grid.sharers(nest)
+        (inside, source, _), panel = store.value.args, panel_of(store.buffer)
+        rows, cols = int(down.extent) // sharers, int(across.extent)
+        if panel:
+            box = Box(rows, panel, panel * item_bytes(store.buffer))
+        else:
+            box = Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
+        operands = maps.operands(source, inside, down.loop_var, across.loop_var, box)
+        name, arguments = LOAD.format(len(operands) - 1), [self.barrier(FULL, self.slot)]
+        if sharers > 1:
+            name, arguments = f"{name}.multicast::cluster", [*arguments, T.uint16(2**sharers - 1)]
+        copy = T.ptx[name](address(store.buffer[tuple(store.indices)]), *operands, *arguments)
+        top = self.grid.rank * rows if sharers > 1 else 0
+        corners = [(top + i, j) for i in range(0, rows, box.rows) for j in range(0, cols, box.cols)]
+        code = run(substitute(copy, {down.loop_var: i, across.loop_var: j}) for i, j in corners)
+        for loop in reversed(lead):
+            code = For(loop.loop_var, 0, loop.extent, ForKind.UNROLLED, code)
+        return code
+
+
+class Rings:
+    def __init__(self, body: Stmt, launch: Launch, grid: Grid, maps: TensorMaps) -> None:
+        loads = [loop for loop in find(body, For) if is_load(loop) and is_load(statements(loop.body)[0])]
+        loads = list({frozenset(writes(load)): load for load in loads}.values())  # a peeled step repeats its loads
+        slots = [int(mark(load, marks.RING)) for load in loads]
+        self.barriers = tirx.decl_buffer([sum(slots), 2], "uint64", "barriers", scope=SHARED, layout=None)
+        self.all = [Ring(load, self.barriers, sum(slots[:n]), launch, grid) for n, load in enumerate(loads)]
+        self.buffers = [self.barriers, *(buffer for ring in self.all for buffer in ring.tiles.values())]
+        self.warps, self.maps = launch.threads // WARP, maps
+
+    def on_slots(self, body: Stmt) -> Stmt:
+        """Every use of a loaded tile goes to the slot that was taken last."""
+        pairs = [(ring, tile) for ring in self.all for tile in ring.tiles]
+        return reindex(body, {tile: (ring.tiles[tile], lambda at, r=ring: [r.slot, *at]) for ring, tile in pairs})
+
+    def filled_by(self, load: Stmt) -> Ring:
+        return next(ring for ring in self.all if writes(load) & set(ring.tiles.values()))
+
+    def initialize(self) -> Code:
+        return [
+            T.ptx.mbarrier.init.shared.b64(ring.barrier(kind, slot), T.uint32(count))
+            for ring in self.all
+            for slot in range(ring.slots)
+            for kind, count in ((FULL, 1), (EMPTY, self.warps * ring.sharers))
+        ]
+
+    def reset(self) -> Code:
+        return [BufferStore(ring.state, T.uint32(0), [count]) for ring in self.all for count in (TAKEN, RETURNED)]
+
+    def produce(self, body: Stmt) -> Stmt:
+        """The producer's program: the loads, with the scans around them and the values that they need."""
+        code: Code = []
+        for stmt in statements(body):
+            if is_load(stmt):
+                code += self.filled_by(stmt).fill(stmt, self.maps)
+            elif mark(stmt, SCAN):
+                code.append(rebuilt(stmt, self.produce(stmt.body)))
+            elif isinstance(stmt, Bind):
+                code.append(stmt)
+        return run(code)
+
+    def drain(self) -> Code:
+        """A block must outlive the last arrivals of its cluster's other blocks."""
+        return [part for ring in self.all if ring.sharers > 1 for part in ring.take(EMPTY) * ring.slots]

@@ -1,0 +1,91 @@
+"""A guarded copy between a tensor and a shared tile, as boxes for TMA. The hardware then keeps to the edges."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tvm import tirx
+from tvm.ir import Expr, TensorLoad, Var
+from tvm.script import tirx as T
+from tvm.tirx import Bind, Buffer, Stmt
+from tvm_ffi import structural_equal
+
+from tir_kernels.lowering.hopper.program import Code
+from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions, substitute
+from tir_kernels.lowering.launch import Launch
+
+SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a panel's row
+L2_LINES = 2  # CUtensorMapL2promotion: fetch whole lines of 128 bytes
+FAR = 2**30  # beyond any position
+
+
+@dataclass(frozen=True)
+class Axis:
+    size: Expr | int
+    stride: Expr  # in bytes
+    start: Expr | int
+
+
+@dataclass(frozen=True)
+class Box:
+    rows: int
+    cols: int
+    swizzle: int  # the bytes of a row, if they are swizzled
+
+
+class TensorMaps:
+    """The host encodes one for each tensor and shape of box."""
+
+    def __init__(self, launch: Launch, body: Stmt) -> None:
+        self.launch, self.analyzer = launch, launch.analyzer(body)
+        self.known: dict[tuple[Buffer, Box], Var] = {}
+
+    def prefetch(self) -> Code:
+        return [T.ptx.prefetch.tensormap(T.address_of(handle)) for handle in self.known.values()]
+
+    def operands(self, element: TensorLoad, inside: Expr, i: Var, j: Var, box: Box) -> list[Expr]:
+        """The map, and the coordinates of `element`, which is (i, j) of a tile and exists if `inside`."""
+        tensor, (*outer, row, col) = element.source, element.indices
+        moves_alone = all(not mentions(self.analyzer.simplify(x), {i, j}) for x in (row - i, col - j, *outer))
+        if not moves_alone:
+            raise ValueError(f"{element} is no box of its tensor")
+        axes = [self.axis(tensor, n, index) for n, index in enumerate(element.indices)]
+        for test in conjuncts(inside):
+            if not any(self.is_edge(test, axis) for axis in axes):
+                axes = self.cut_short(axes, test, i)
+        if (tensor, box) not in self.known:
+            self.known[tensor, box] = self.encode(tensor, axes, box)
+        return [T.address_of(self.known[tensor, box]), *(tirx.convert(axis.start) for axis in reversed(axes))]
+
+    def axis(self, tensor: Buffer, n: int, index: Expr) -> Axis:
+        """The stride of an axis of one element means nothing, and a store's may be unaligned: it is then not used."""
+        size, stride = tensor.shape[n], tensor.strides[n] * item_bytes(tensor)
+        return Axis(size, tirx.Select(size > 1, stride & T.int64(-16), T.int64(0)), index)
+
+    def is_edge(self, test: Expr, axis: Axis) -> bool:
+        size = tirx.convert(axis.size).astype("int32")
+        if isinstance(test, tirx.IntImm) or self.analyzer.can_prove(test):
+            return True
+        return structural_equal(test.b, size) and self.analyzer.can_prove_equal(test.a, axis.start)
+
+    def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var) -> list[Axis]:
+        """For rows that end before the tensor's do, as a packed sequence's.
+
+        The rows' axis becomes FAR long, and is entered so that it ends where they must. One more axis moves that end to
+        its place, and another takes FAR rows away again, by overflowing 64 bits.
+        """
+        *outer, rows, cols = axes
+        left = test.b - test.a  # how many rows exist from this one on
+        if mentions(self.analyzer.simplify(left + i), {i}):
+            raise ValueError(f"TMA cannot keep to the edge {test}")
+        outer = [axis for axis in outer if not self.analyzer.can_prove_equal(axis.start, 0)]
+        back, end = Axis(FAR + 1, T.int64(2**64 // FAR) - rows.stride, FAR), substitute(rows.start + left, {i: 0})
+        return [back, *outer, Axis(FAR, rows.stride, end), replace(rows, size=FAR, start=FAR - left), cols]
+
+    def encode(self, tensor: Buffer, axes: Sequence[Axis], box: Box) -> Var:
+        handle, rank = Var(f"{tensor.name}_map", T.handle("tensormap").ty), len(axes)
+        sizes = [tirx.convert(axis.size).astype("int64") for axis in reversed(axes)]
+        operands = [tensor.data, *sizes, *(axis.stride for axis in axes[-2::-1]), box.cols, box.rows, *[1] * (2 * rank - 2)]
+        options = {"rank": rank, "swizzle": SWIZZLES[box.swizzle], "l2_promotion": L2_LINES}
+        encode = tirx.tensormap_encode_tiled(handle, *operands, descriptor_dtype=tensor.dtype, **options)
+        self.launch.host += [Bind(handle, T.tvm_stack_alloca("tensormap", 1)), tirx.Evaluate(encode)]
+        return handle
