@@ -23,7 +23,7 @@ def test_describes_the_installation(cold):
 
 def test_names_the_kernel_that_the_call_runs(cold, monkeypatch):
     output, loaded, load = run("linear", "3x64", "40x64", "--card=A10"), [], Simulator.load
-    monkeypatch.setattr(Simulator, "load", lambda self, kernel: loaded.append(kernel) or load(self, kernel))
+    monkeypatch.setattr(Simulator, "load", lambda self, kernel, spec: loaded.append(kernel) or load(self, kernel, spec))
     with simulated(CARDS["A10"]):
         tk.linear(torch.ones(3, 64).half(), torch.ones(40, 64).half())
     assert loaded and all(f"{kernel}\n    not built" in output for kernel in loaded)

@@ -17,8 +17,7 @@ from tir_kernels.compiler.batch import Plan, build_all
 from tir_kernels.compiler.link import ARCHS
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
-from tir_kernels.runtime import Target
-from tir_kernels.runtime.choice import family
+from tir_kernels.runtime import Target, records
 from tir_kernels.specs import CARDS, CPU, Card, Kernel, Spec
 from tir_kernels.specs.attention import HEAD_DIMS
 
@@ -69,7 +68,11 @@ def _cards(arch: str, named: list[Card]) -> list[Card]:
     for card in named:
         if card.capability < ARCHS[arch]:
             raise ValueError(f"{card.name} has capability {card.capability}, but {arch} needs {ARCHS[arch]} or more")
-    return named or [card for card in CARDS.values() if card.capability >= ARCHS[arch]]
+    if not named:
+        return [card for card in dict.fromkeys([*CARDS.values(), *records.cards()]) if card.capability >= ARCHS[arch]]
+    # Records go by a card's full name, of which "A100" stands for several.
+    kinds = {(card.capability, card.multiprocessors) for card in named}
+    return [*named, *(card for card in records.cards() if (card.capability, card.multiprocessors) in kinds)]
 
 
 def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
@@ -86,7 +89,7 @@ def _families(specs: list[Spec], cards: list[Card], arch: str) -> list[Kernel]:
     kernels: list[Kernel] = []
     for spec in specs:
         try:
-            kernels += [kernel for card in cards for kernel in family(spec, card, arch)]
+            kernels += [kernel for card in cards for kernel in records.family(spec, card, arch)]
         except (LookupError, ValueError) as error:
             raise ValueError(f"there is no kernel for {spec}: {error!r}") from None
     return list(dict.fromkeys(kernels))

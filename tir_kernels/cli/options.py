@@ -1,13 +1,16 @@
-"""What `build` and `info` read and refuse alike."""
+"""What the commands read and refuse alike."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
+import torch
 import typer
 
 from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.runtime import Target, target_of
+from tir_kernels.runtime.targets import arch_for
 from tir_kernels.specs import CARDS, Card
 
 CARD_HELP = f"{', '.join(CARDS)}, or NAME:CAPABILITY:MULTIPROCESSORS such as 'RTX 4090:89:128'."
@@ -25,6 +28,13 @@ def parse_card(text: str) -> Card:
     if described := re.fullmatch(r"(.+):([1-9]\d+):([1-9]\d*)", text):
         return Card(described[1], int(described[2]), int(described[3]))
     raise ValueError(f"--card is {text!r}, but must be one of {CARD_HELP}")
+
+
+def parse_target(card: str | None) -> Target:
+    """With no card, the device present."""
+    if card is None:
+        return target_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    return Target(parse_card(card), arch_for(parse_card(card)))
 
 
 @contextmanager

@@ -104,9 +104,34 @@ def write_document(path: Path, specs: Iterable[Spec], **tables: list[dict[str, A
     replace_file(path, ("{\n  " + ",\n  ".join(parts) + "\n}\n").encode())
 
 
-def add_spec(path: Path, spec: Spec) -> None:
+def call_to_json(spec: Spec, sizes: tuple[int, ...]) -> dict[str, Any]:
+    return {"spec": spec_to_json(spec), "sizes": list(sizes)}
+
+
+def call_from_json(row: object) -> tuple[Spec, tuple[int, ...]]:
+    match row:
+        case {"spec": spec, "sizes": list(sizes)}:
+            for size in sizes:
+                _check("a size", size, int)
+            return spec_from_json(spec), tuple(sizes)
+    raise ValueError(f'a call is an object with a "spec" and a list of "sizes", not {json.dumps(row)}')
+
+
+def read_calls(path: Path) -> list[tuple[Spec, tuple[int, ...]]]:
+    """A list's optional table of the sizes at which its specs ran, for tuning."""
+    rows, calls = read_document(path).get("calls", []), []
+    for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        try:
+            calls.append(call_from_json(row))
+        except ValueError as error:
+            raise ValueError(f"{path}, call {number}: {error}") from None
+    return calls
+
+
+def add_spec(path: Path, spec: Spec, sizes: tuple[int, ...] = ()) -> None:
     """Several processes may add to one list at once."""
     with FileLock(f"{path}.lock"):
-        specs = read_specs(path) if path.exists() and path.stat().st_size else []
-        if spec not in specs:
-            write_document(path, [*specs, spec])
+        specs, calls = (read_specs(path), read_calls(path)) if path.exists() and path.stat().st_size else ([], [])
+        new = [(spec, sizes)] if sizes and (spec, sizes) not in calls else []
+        if new or spec not in specs:
+            write_document(path, [*specs, spec], calls=[call_to_json(*call) for call in calls + new])

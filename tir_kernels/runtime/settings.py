@@ -31,6 +31,14 @@ def record_file() -> Path | None:
     return _path(name) if (name := os.environ.get("TIR_KERNELS_RECORD")) else None
 
 
+def tuned_file() -> Path:
+    """By default in the cache's root, found without platformdirs, which a built directory does not need."""
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (there may be no home)
+    root = os.environ.get("TIR_KERNELS_CACHE")
+    default = _path(root) if root else Path(caches, "tir-kernels")
+    return _path(name) if (name := os.environ.get("TIR_KERNELS_TUNED")) else default / "tuned.json"
+
+
 def may_compile() -> bool:
     value = os.environ.get("TIR_KERNELS_JIT") or "1"
     if value not in ("0", "1"):

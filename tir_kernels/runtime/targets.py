@@ -7,7 +7,7 @@ import torch
 import tvm_ffi
 
 from tir_kernels.compiler.link import ARCHS
-from tir_kernels.runtime import choice, modules, settings
+from tir_kernels.runtime import modules, records, settings
 from tir_kernels.specs import CPU, Card, Kernel, Spec
 
 Function = Callable[..., object]
@@ -19,12 +19,14 @@ class Target:
     arch: str
 
     def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
-        return choice.choose(spec, sizes, self.card, self.arch)
+        return records.choose(spec, sizes, self.card, self.arch)
 
     def relatives(self, kernel: Kernel, spec: Spec) -> list[Kernel]:
         """What to build along with a missing kernel, so that no later change of sizes compiles anything."""
-        kernels = choice.family(spec, self.card, self.arch)
-        return kernels if self.arch != "cpu" and kernel in kernels else []
+        kernels = records.family(spec, self.card, self.arch)
+        if kernel not in kernels:
+            return []
+        return [each for each in kernels if self.arch != "cpu" or each.spec == kernel.spec]
 
     def load(self, kernel: Kernel, spec: Spec) -> Function:
         """tvm-ffi passes tensors by DLPack, and the launcher takes their device and PyTorch's current stream there."""

@@ -1,0 +1,158 @@
+"""Tuning records: for a card, a spec and a bucket of sizes, the config that takes the place of the heuristic's.
+
+A record changes only the config. The heuristic still decides on any detour, and on whose schedule a call takes.
+"""
+
+import json
+import warnings
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from tir_kernels.compiler import listing
+from tir_kernels.compiler.store import PACKAGE, replace_file
+from tir_kernels.runtime import choice, settings
+from tir_kernels.specs import CPU, Card, Kernel, Spec
+
+VERSION = 1
+SHIPPED = PACKAGE / "schedules" / "tuned"
+KEY = ("card", "arch", "spec", "bucket")
+
+Sizes = tuple[int, ...]
+Row = dict[str, Any]
+
+
+def bucket(sizes: Sizes) -> Sizes:
+    """Each size, rounded up to the next of 1, 2, 3, 4, 6, 8, 12, 16, 24..."""
+    steps = (1 << max((size - 1).bit_length() - 2, 0) for size in sizes)
+    return tuple(size + -size % step for size, step in zip(sizes, steps, strict=True))
+
+
+@dataclass(frozen=True)
+class Record:
+    card: Card
+    kernel: Kernel
+    bucket: Sizes
+    origin: str = field(default="", compare=False)
+
+    def to_json(self) -> Row:
+        return {
+            "card": list(astuple(self.card)),
+            "arch": self.kernel.arch,
+            "spec": listing.spec_to_json(self.kernel.spec),
+            "bucket": list(self.bucket),
+            "config": self.kernel.config.changed(),
+        }
+
+
+def read_rows(path: Path) -> list[Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    version = document.get("version") if isinstance(document, dict) else None
+    if type(version) is int and version > VERSION:
+        raise ValueError(f"{path} has version {version}, and this release reads up to {VERSION}: upgrade tir-kernels")
+    if version != VERSION or not isinstance(document.get("records"), list):
+        raise ValueError(f'{path} is not a table of records, which reads {{"version": {VERSION}, "records": [...]}}')
+    return document["records"]
+
+
+def update(path: Path, dropped: Iterable[Record], added: Iterable[Row]) -> None:
+    """Drops the rows with those records' keys. All others stay as they are, understood or not."""
+    keys = [[record.to_json()[name] for name in KEY] for record in dropped]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock"):
+        kept = (row for row in read_rows(path) if not (isinstance(row, dict) and list(map(row.get, KEY)) in keys))
+        lines = ",".join(f"\n    {line}" for line in sorted(json.dumps(row) for row in [*kept, *added]))
+        replace_file(path, f'{{\n  "version": {VERSION},\n  "records": [{lines}\n  ]\n}}\n'.encode())
+    forget()
+
+
+def _parse(row: Any, origin: str) -> Record:
+    match row:
+        case {"card": [str(), int(), int()], "arch": str(arch), "spec": _, "bucket": list(sizes), "config": dict()}:
+            card, spec = Card(*row["card"]), listing.spec_from_json(row["spec"])
+        case _:
+            raise ValueError(f"a record has a {', '.join(KEY)} and config, in the forms that `tune` writes")
+    if not all(type(size) is int for size in sizes) or bucket(tuple(sizes)) != tuple(sizes):
+        raise ValueError(f"{json.dumps(sizes)} is not a bucket")
+    config: Any = listing.record_from_json(spec.config_type, row["config"])
+    usual = [each.config for each in choice.family(spec, card, arch) if each.spec == spec]
+    if getattr(config, "split", False) and not any(getattr(each, "split", False) for each in usual):
+        raise ValueError(f"{spec} cannot be split")
+    if card != CPU and hasattr(config, "shared_bytes") and config.shared_bytes(spec) > card.shared_bytes:
+        raise ValueError(f"{config} does not fit the shared memory of {card.name}")
+    return Record(card, Kernel(spec, config, arch), tuple(sizes), origin)
+
+
+def read(path: Path) -> list[Record]:
+    """What no longer applies is skipped with a warning."""
+    found = []
+    try:
+        rows = read_rows(path)
+    except (OSError, ValueError) as error:
+        warnings.warn(f"no tuning record of this file is used: {error}", stacklevel=2)
+        return []
+    for number, row in enumerate(rows, 1):
+        try:
+            found.append(_parse(row, f"record {number} of {path}"))
+        except (ArithmeticError, LookupError, ValueError) as error:
+            warnings.warn(f"record {number} of {path} no longer applies and is skipped: {error}", stacklevel=2)
+    return found
+
+
+def files() -> list[Path]:
+    return [settings.tuned_file(), *sorted(SHIPPED.glob("*.json"))]
+
+
+@cache
+def _table() -> dict[tuple[Card, str, Spec], dict[Sizes, Record]]:
+    table: dict[tuple[Card, str, Spec], dict[Sizes, Record]] = {}
+    for record in (record for path in files() for record in read(path)):
+        table.setdefault((record.card, record.kernel.arch, record.kernel.spec), {}).setdefault(record.bucket, record)
+    return table
+
+
+def forget() -> None:
+    _table.cache_clear()
+
+
+def cards() -> list[Card]:
+    return list(dict.fromkeys(card for card, _, _ in _table()))
+
+
+def replacing(kernel: Kernel, card: Card) -> dict[Sizes, Record]:
+    """The records that can take the place of this kernel of the heuristic's, by bucket."""
+    return _table().get((card, kernel.arch, kernel.spec), {})
+
+
+def find(kernel: Kernel, sizes: Sizes, card: Card) -> Record | None:
+    return replacing(kernel, card).get(bucket(sizes))
+
+
+def choose(spec: Spec, sizes: Sizes, card: Card, arch: str) -> Kernel:
+    kernel = choice.choose(spec, sizes, card, arch)
+    return record.kernel if (record := find(kernel, sizes, card)) else kernel
+
+
+def family(spec: Spec, card: Card, arch: str) -> list[Kernel]:
+    """Every kernel that a call with this spec can take, recorded ones included."""
+    usual = choice.family(spec, card, arch)
+    recorded = (record.kernel for kernel in usual for record in replacing(kernel, card).values())
+    return list(dict.fromkeys([*usual, *recorded]))
+
+
+def withdraw(kernels: list[Kernel], card: Card, reason: str) -> None:
+    """Stops using the records of kernels that cannot be had, until `forget`."""
+    for kernel in kernels:
+        buckets = replacing(kernel, card)
+        for record in [each for each in buckets.values() if each.kernel == kernel]:
+            del buckets[record.bucket]
+            warnings.warn(f"{record.origin} is skipped: {reason}", stacklevel=2)
