@@ -1,5 +1,7 @@
 """GEMM, fused attention and weight-only quantized matmul for PyTorch, as TensorIR definitions and Python schedules."""
 
+from tir_kernels.integrations.sdpa import use_for_sdpa
+from tir_kernels.integrations.transformers import load_quantized, register_transformers
 from tir_kernels.ops.attention.entries import attention, kvcache_attention, varlen_attention
 from tir_kernels.ops.attention.merge import merge_attention
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
@@ -15,11 +17,14 @@ __all__ = [
     "attention",
     "kvcache_attention",
     "linear",
+    "load_quantized",
     "matmul",
     "merge_attention",
     "quantize",
     "quantize_model",
     "quantized_linear",
+    "register_transformers",
     "scaled_dot_product_attention",
+    "use_for_sdpa",
     "varlen_attention",
 ]

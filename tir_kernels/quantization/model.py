@@ -34,7 +34,7 @@ def quantize_model(
     check_options(bits, group_size, symmetric)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
-    if _is_linear(model):
+    if is_linear(model):
         raise TypeError(
             "model is itself a linear layer, which cannot be replaced in place: use QuantLinear.from_linear"
         )
@@ -42,7 +42,7 @@ def quantize_model(
     weights: dict[tuple[int, bool], QuantizedWeight] = {}  # tied weights stay one
     replacements = []
     for layer, names in _choose_layers(model, _read_skip(skip)).items():
-        transposed = _is_conv1d(layer)
+        transposed = is_conv1d(layer)
         key = id(layer.weight), transposed
         try:
             if key not in weights:
@@ -74,7 +74,7 @@ def _choose_layers(model: nn.Module, skip: list[str]) -> dict[Any, list[str]]:
 
     layers: dict[nn.Module, list[str]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
-        if _is_linear(module):
+        if is_linear(module):
             layers.setdefault(module, []).append(name)
     wanted = {layer: names for layer, names in layers.items() if not any(map(spared, names))}
     if customized := [names[0] for layer, names in wanted.items() if _is_customized(layer)]:
@@ -85,19 +85,19 @@ def _choose_layers(model: nn.Module, skip: list[str]) -> dict[Any, list[str]]:
     return {layer: names for layer, names in wanted.items() if not _is_customized(layer)}
 
 
-def _is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is [K, N]."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
 
 
-def _is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or _is_conv1d(module)
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def _is_customized(layer: nn.Module) -> bool:
     hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
     return (
-        not (type(layer) is nn.Linear or _is_conv1d(layer))
+        not (type(layer) is nn.Linear or is_conv1d(layer))
         or type(layer.weight) is not nn.Parameter
         or "forward" in vars(layer)
         or any(hooks)

@@ -1,0 +1,140 @@
+"""The function that a transformers model calls in each attention layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tir_kernels.integrations.transformers.families import follows_sdpa
+from tir_kernels.integrations.transformers.masks import Packing, Pattern, pattern_of
+from tir_kernels.ops.attention.entries import attention, varlen_attention
+
+# Scores in one entry of a batch from which it fills a GPU, and takes longer than the host needs to launch it.
+ENTRY_ALONE = 2**27
+
+UNSUPPORTED = {
+    "output_attentions": "the weights are never held",
+    "head_mask": "heads are not scaled one by one",
+    "indices": "keys are not selected by index",
+    "block_indices": "keys are not selected by index",
+    "read_index": "continuous batching has a cache of its own",
+    "block_table": "continuous batching has a cache of its own",
+}
+
+
+def attention_forward(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    *,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """[B, H, L, D] queries and [B, Hkv, S, D] keys give [B, L, H, Dv]. A mask, if any, holds causality and window."""
+    for name, reason in UNSUPPORTED.items():
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f'{name} is given, but in tir_kernels {reason}: use attn_implementation="eager"')
+    if query.shape[0] == 1 and key.shape[0] != 1:  # learnt queries, shared by the batch
+        query = query.expand(key.shape[0], -1, -1, -1)
+
+    mask, packing = attention_mask, packing_of(others)
+    if mask is None:
+        causal = getattr(module, "is_causal", follows_sdpa(type(module).__module__)) if is_causal is None else is_causal
+        pattern = implied(bool(causal), sliding_window, query.shape[2], key.shape[2], packing is not None)
+    elif (described := pattern_of(mask)) is not None:
+        pattern, mask = described, None
+    else:
+        pattern = Pattern(False)
+    if pattern.unused:
+        key, value = key[:, :, : -pattern.unused], value[:, :, : -pattern.unused]
+    corner = "top_left" if query.shape[2] > key.shape[2] and packing is None else "bottom_right"
+    options: dict[str, Any] = {"causal": corner if pattern.causal else None, "window": pattern.window}
+    options |= {"softcap": softcap, "sinks": sinks if s_aux is None else s_aux, "dropout_p": dropout, "scale": scaling}
+
+    plain, packings = mask is None and position_bias is None, [x for x in (packing, pattern.packing) if x is not None]
+    # A reentrant checkpoint recomputes from a copy of the mask, with no pattern: dropout must draw alike both ways.
+    shortcut = plain and (attention_mask is None or not dropout)
+    if packings and shortcut and pattern.keys is None:
+        return by_sequence(query, key, value, packings[0], options), None
+    if shortcut and not packings and pattern.keys is not None and entries_go_alone(query, key, pattern):
+        return by_entry(query, key, value, pattern.runs or [], options), None
+    parts = [mask, pattern.keys, position_bias, *(same_sequence(x, query, key) for x in packings)]
+    output: Any = attention(query, key, value, mask=joined(parts, query, key.shape[2]), **options)
+    return output.transpose(1, 2).contiguous(), None
+
+
+def implied(causal: bool, sliding_window: int | None, L: int, S: int, packed: bool) -> Pattern:
+    """With no mask, one query is the last of its sequence, and more are the first: a static cache has S > L then."""
+    if not causal:
+        return Pattern(False, (sliding_window - 1, sliding_window - 1) if sliding_window else None)
+    return Pattern(True, (sliding_window - 1, 0) if sliding_window else None, S - L if 1 < L < S and not packed else 0)
+
+
+def packing_of(others: dict[str, Any]) -> Packing | None:
+    queries, keys = others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k")
+    if queries is None:
+        return None
+    keys = queries if keys is None else keys
+    longest = (others.get(name) or 2**29 for name in ("max_length_q", "max_length_k"))  # cut to the number of tokens
+    return Packing(queries.int(), keys.int(), *map(int, longest))
+
+
+def by_sequence(query: Tensor, key: Tensor, value: Tensor, packing: Packing, options: dict[str, Any]) -> Tensor:
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in (query, key, value))
+    output: Any = varlen_attention(q, k, v, *packing, **options)
+    return output.unflatten(0, (query.shape[0], query.shape[2]))
+
+
+def entries_go_alone(query: Tensor, key: Tensor, pattern: Pattern) -> bool:
+    """A band has to keep its place when the padding is cut off: by the top left corner or by the bottom right."""
+    (_, H, L, _), S = query.shape, key.shape[2]
+    if torch.compiler.is_compiling() or pattern.runs is None or H * L * S < ENTRY_ALONE:
+        return False
+    if not pattern.causal:
+        return pattern.window is None or all(start == 0 for start, _ in pattern.runs)
+    return all(stop == S or (start == 0 and L == S) for start, stop in pattern.runs)
+
+
+def by_entry(query: Tensor, key: Tensor, value: Tensor, runs: list[tuple[int, int]], options: dict[str, Any]) -> Tensor:
+    """Each entry over its own keys. That reads no mask and no padding."""
+    outputs = []
+    for (start, stop), q, k, v in zip(runs, *(x.transpose(1, 2).split(1) for x in (query, key, value)), strict=True):
+        corner = options["causal"] and ("bottom_right" if stop == k.shape[1] else "top_left")
+        q, k, v = (x.transpose(1, 2) for x in (q, k[:, start:stop], v[:, start:stop]))
+        output: Any = attention(q, k, v, **{**options, "causal": corner})
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs)
+
+
+def same_sequence(packing: Packing, query: Tensor, key: Tensor) -> Tensor:
+    def numbers(offsets: Tensor, x: Tensor) -> Tensor:
+        tokens = torch.arange(x.shape[0] * x.shape[2], dtype=offsets.dtype, device=x.device)
+        return torch.bucketize(tokens, offsets, right=True).view(x.shape[0], 1, -1)
+
+    return numbers(packing.query_offsets, query)[..., None] == numbers(packing.key_offsets, key)[..., None, :]
+
+
+def joined(parts: list[Tensor | None], query: Tensor, S: int) -> Tensor | None:
+    """Boolean and additive masks as one."""
+    allowed = bias = None
+    for part in parts:
+        if part is None:
+            continue
+        part = part[..., :S] if part.shape[-1] > S else part
+        if part.dtype == torch.bool:
+            allowed = part if allowed is None else allowed & part
+        else:
+            bias = part if bias is None else bias + part
+    if bias is None:
+        return allowed
+    bias = bias if bias.dtype == query.dtype else bias.float()
+    return bias if allowed is None else torch.where(allowed, bias, -torch.inf)
