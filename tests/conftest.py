@@ -1,7 +1,7 @@
-"""The `device` fixture runs a test three ways: through LLVM, on the simulator, and on the GPU where there is one."""
+"""The `device` fixture runs a test through LLVM, on the simulator, and on the GPU where there is one."""
 
 import os
-from contextlib import nullcontext
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -9,12 +9,17 @@ import torch
 from tests import CACHE
 from tests.simulator import simulated
 from tir_kernels import runtime
+from tir_kernels.compiler.link import ARCHS
 
-DEVICES = ("cpu", "simulator", "cuda")
+DEVICES = ("cpu", "simulator", "hopper", "cuda")  # "hopper" is the simulator with the sm_90a schedules
+PRESENT = {"hopper": "sm_90a" in ARCHS, "cuda": torch.cuda.is_available()}
+
+collect_ignore = [] if find_spec("tvm") else ["definitions", "lowering", "tuning"]
 
 
 def pytest_configure():
     os.environ["TIR_KERNELS_CACHE"] = str(CACHE / "modules")
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a process for each core
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores, and OpenMP's idle threads spin
 
@@ -24,15 +29,25 @@ def pytest_generate_tests(metafunc):
         marker = metafunc.definition.get_closest_marker("devices")
         names = marker.args if marker else DEVICES
         assert set(names) <= set(DEVICES), f"devices are {DEVICES}, not {names}"
-        present = [name for name in names if name != "cuda" or torch.cuda.is_available()]
         marks = {"cuda": pytest.mark.cuda}
-        metafunc.parametrize("device", [pytest.param(n, marks=marks.get(n, ())) for n in present], indirect=True)
+        present = [pytest.param(name, marks=marks.get(name, ())) for name in names if PRESENT.get(name, True)]
+        metafunc.parametrize("device", present, indirect=True)
 
 
 @pytest.fixture
-def device(request):
-    with simulated() if request.param == "simulator" else nullcontext():
-        yield torch.device("cuda", torch.cuda.current_device()) if request.param == "cuda" else torch.device("cpu")
+def device(request, monkeypatch):
+    if request.param == "cuda":
+        # A miss would build every kernel of its spec, and most of those no test runs.
+        monkeypatch.setattr(runtime.Target, "relatives", lambda *_: [])
+        yield torch.device("cuda", torch.cuda.current_device())
+        if torch.cuda.memory_reserved() > 2**30:  # the workers share one card
+            torch.cuda.empty_cache()
+    elif request.param == "cpu":
+        yield torch.device("cpu")
+    else:
+        # So few multiprocessors that small problems take the large tiles, and persistent loops wrap.
+        with simulated(arch="sm_90a", multiprocessors=2) if request.param == "hopper" else simulated():
+            yield torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)

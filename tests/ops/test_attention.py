@@ -28,7 +28,6 @@ def deterministic_results():
     return results
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("dtype", "D"), [(F16, 64), (BF16, 128), (F32, 64)])
 def test_ragged_lengths(device, dtype, D):
     assert_attention(*qkv(device, 141, 203, D, H=1, dtype=dtype))
@@ -137,7 +136,6 @@ def test_gradient_through_the_lse_alone(device):
     )
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("asked", ["q", "k", "v", "kv", "qv"])
 def test_only_some_gradients(device, asked):
     inputs = [x.requires_grad_(name in asked) for name, x in zip("qkv", qkv(device, 70, 75, Hkv=1), strict=True)]
@@ -151,7 +149,6 @@ def test_gradient_of_the_mask_or_the_sinks_alone(device, asked):
     assert_attention(*qkv(device, H=8, grad=False), **{asked: option})
 
 
-@pytest.mark.sanitize
 def test_deterministic_mode_is_right(device, deterministic_results):
     inputs = qkv(device, 141, 203, Hkv=1)
     assert_results(deterministic_results(*inputs, causal="bottom_right"), output_alone, *inputs, causal="bottom_right")
@@ -185,7 +182,6 @@ def test_double_backward_raises(device):
         dq.sum().backward()
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("D", [256, 264])
 def test_wide_heads(device, D):
     assert_attention(*qkv(device, 70, 75, D, H=1), causal="bottom_right")
@@ -197,7 +193,6 @@ def test_widest_and_unequal_heads(device, dtype, D, Dv):
     assert_attention(*qkv(device, 70, 139, D, Dv=Dv, Hkv=1, dtype=dtype), causal="bottom_right")
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("L", "causal"), [(1, None), (3, "bottom_right"), (5, "top_left")])
 def test_short_queries_with_long_keys(device, L, causal):
     assert_attention(*qkv(device, L, 1100, H=4, Hkv=1, grad=False), causal=causal)

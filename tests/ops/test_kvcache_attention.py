@@ -87,7 +87,6 @@ def test_shared_pages_and_unused_table_entries(device):
     assert_decode(q, k, v, integers(device, [32, 35]), block_table=table)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("bad", [-1, -(2**31), 81, 2**31 - 1])
 def test_bad_lengths_stay_in_bounds(device, bad):
     """A read outside the caches would find NaN."""

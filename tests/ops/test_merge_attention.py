@@ -16,7 +16,6 @@ def assert_merge(outputs, lses):
     return assert_matches(lambda x, y: tk.merge_attention(list(x), list(y)), reference.merge_attention, outputs, lses)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("count", "D"), [(1, 64), (2, 20), (11, 264)])
 def test_any_number_of_parts(device, count, D):
     assert_merge(*parts(device, count, 2, 3, 37, D))

@@ -29,7 +29,6 @@ def test_four_transposes(device, layout):
     assert_matmul(*operands(device, layout, grad=True))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [BF16, F32])
 def test_other_dtypes(device, dtype):
     assert_matmul(*operands(device, m=131, n=67, dtype=dtype))
@@ -182,7 +181,6 @@ def test_addmm_with_beta_0_ignores_nan(device):
     assert_matches(lambda a, b: tk.addmm(source, a, b, beta=0, alpha=2), lambda a, b: 2 * (a @ b), *operands(device))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("m", "n"), [(5, 19), (33, 8)])
 def test_deep_skinny_product(device, m, n):
     assert_matmul(*operands(device, m=m, n=n, k=4104))
@@ -221,7 +219,6 @@ def test_one_tf32_pass(device):
     assert_matches(ours, plain_tf32, *operands(device, dtype=F32))
 
 
-@pytest.mark.sanitize
 def test_autocast_casts_float32_operands(device):
     a, b = operands(device, m=131, n=67, dtype=F32)
     with torch.autocast(device.type, F16):

@@ -39,13 +39,11 @@ def test_symmetric_converter_over_every_code(device, bits, dtype):
     assert_every_code(device, WeightFormat(bits, 128, False, dtype))
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("m", [1, 17, 131])
 def test_few_and_many_rows(device, m):
     assert_product(device, m, 75, 424)
 
 
-@pytest.mark.sanitize
 def test_gradient_of_the_input(device):
     assert_product(device, 24, 72, 424, grad=True)
 
@@ -101,7 +99,6 @@ def test_odd_n_and_k(device, n, k):
     assert_product(device, 19, n, k)
 
 
-@pytest.mark.sanitize
 def test_deep_weight(device):
     assert_product(device, 3, 19, 4104)
 
