@@ -34,6 +34,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", present, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """compute-sanitizer has nothing to say about a test's runs on the CPU."""
+    for item in items:
+        if not item.get_closest_marker("cuda"):
+            item.own_markers = [marker for marker in item.own_markers if marker.name != "sanitize"]
+
+
 @pytest.fixture
 def device(request, monkeypatch):
     if request.param == "cuda":
