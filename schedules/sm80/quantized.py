@@ -6,6 +6,7 @@ from tvm.s_tir.schedule import LoopRV
 from tir_kernels.definitions.blocks import FOLD, LOAD, MAP, PRODUCT, STORE
 from tir_kernels.intrinsics.convert import convert
 from tir_kernels.intrinsics.warp import LANE, LOCAL, QUAD
+from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_in, pipeline
 from tir_kernels.schedules.roles import named, place_buffers
 from tir_kernels.schedules.sm80.gemm import OUTPUT, sum_through_shared
@@ -21,7 +22,7 @@ def schedule(sch: Schedule, spec: QuantizedMatmul, config: GemmConfig) -> None:
     launch(sch)  # blocks that share weights are neighbours, so the second finds them in L2
     place_buffers(sch, shared=["ended"])
     for name in named(sch, LOAD):
-        copy_in(sch, name, warps)
+        sch.annotate(copy_in(sch, name, warps), marks.UNFILLED, int(name.startswith("x")))
     others = [name for name in named(sch, MAP, FOLD, STORE) if name not in OUTPUT and not name.startswith("integers")]
     load_words(sch, warps)
     for name in named(sch, PRODUCT):

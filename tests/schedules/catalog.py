@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 
-from tir_kernels.compiler.link import ARCHS
+from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.runtime import choice
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul, QueryGradient, RowStatistics
 from tir_kernels.specs.attention import HEAD_DIMS
@@ -45,7 +45,7 @@ def specs(every_pair=False):
 
 def cards_for(arch):
     """One of each capability that runs `arch`'s schedules."""
-    return list({card.capability: card for card in CARDS.values() if card.capability >= ARCHS[arch]}.values())
+    return list({card.capability: card for card in CARDS.values() if runs_on(arch, card.capability)}.values())
 
 
 def chosen(some_specs, cards, arch):

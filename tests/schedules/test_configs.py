@@ -15,7 +15,7 @@ KERNELS = every_config()
 @pytest.mark.parametrize("kernel", parameters(KERNELS, one_of_each(KERNELS, shape_of_code)))
 def test_ragged_shape_on_the_simulator(kernel):
     roomiest = max(cards_for(kernel.arch), key=lambda card: card.shared_bytes)
-    with simulated(roomiest):
+    with simulated(roomiest, arch=kernel.arch, multiprocessors=2 if kernel.arch == "sm_90a" else None):
         assert_kernel_is_right(kernel, torch.device("cpu"))
 
 

@@ -54,6 +54,7 @@ enum {
 inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, int type, cuuint32_t rank, void* base, const cuuint64_t* sizes,
                                        const cuuint64_t* strides, const cuuint32_t* box, const cuuint32_t* steps,
                                        int interleave, int swizzle, int promotion, int fill) {
+  base = (void*)((uintptr_t)base / 16 * 16);  // as launcher.h does
   return emu::encode_tensor_map(map, type, rank, base, sizes, strides, box, steps, interleave, swizzle, promotion,
                                 fill);
 }

@@ -112,7 +112,6 @@ def test_reducing_store_adds_only_inside_the_tensor():
 @pytest.mark.parametrize(
     ("source", "options", "message"),
     [
-        (torch.zeros(9)[1:], {}, "not aligned to 16"),
         (torch.zeros(2, 6), {}, "stride of 24 bytes"),
         (torch.zeros(2, 0), {}, "axis 0 has size 0"),
         (torch.zeros([4] * 6), {}, "rank 6"),

@@ -14,7 +14,7 @@ from tir_kernels.cli.options import CARD_HELP, Dtype, parse_card, plain_errors
 from tir_kernels.cli.tracing import common_calls, trace
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.batch import Plan, build_all
-from tir_kernels.compiler.link import ARCHS
+from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.runtime import Target, records
@@ -66,10 +66,10 @@ def _cards(arch: str, named: list[Card]) -> list[Card]:
     if arch not in ARCHS:
         raise ValueError(f"--arch is {arch!r}, but must be one of {', '.join(ARCHS)}, cpu")
     for card in named:
-        if card.capability < ARCHS[arch]:
-            raise ValueError(f"{card.name} has capability {card.capability}, but {arch} needs {ARCHS[arch]} or more")
+        if not runs_on(arch, card.capability):
+            raise ValueError(f"{card.name} has capability {card.capability}, but {arch} needs {ARCHS[arch]}")
     if not named:
-        return [card for card in dict.fromkeys([*CARDS.values(), *records.cards()]) if card.capability >= ARCHS[arch]]
+        return [card for card in dict.fromkeys([*CARDS.values(), *records.cards()]) if runs_on(arch, card.capability)]
     # Records go by a card's full name, of which "A100" stands for several.
     kinds = {(card.capability, card.multiprocessors) for card in named}
     return [*named, *(card for card in records.cards() if (card.capability, card.multiprocessors) in kinds)]

@@ -13,7 +13,13 @@ from tvm_ffi import libinfo
 from tir_kernels.compiler.toolkit import find_toolkit, run
 
 HERE = Path(__file__).parent
-ARCHS = {"sm_80": 80}  # the instruction sets that have schedules, oldest first, and the least capability of each
+# The instruction sets that have schedules, oldest first, and the least capability of each.
+ARCHS = {"sm_80": 80, "sm_90a": 90}
+
+
+def runs_on(arch: str, capability: int) -> bool:
+    """Later cards lack the instructions of a set that ends in "a"."""
+    return capability == ARCHS[arch] if arch.endswith("a") else capability >= ARCHS[arch]
 
 
 def nvcc(source: str, *flags: str) -> tuple[bytes, str]:
@@ -30,7 +36,7 @@ def nvcc(source: str, *flags: str) -> tuple[bytes, str]:
 
 
 def ptx(source: str, arch: str = "sm_80") -> str:
-    return nvcc(source, "-ptx", f"-arch={arch}")[0].decode()
+    return nvcc(source, "-ptx", f"-arch={arch.replace('sm_', 'compute_')}")[0].decode()
 
 
 def link_cuda(source: str, arch: str = "sm_80", capabilities: Collection[int] = ()) -> bytes:
@@ -40,7 +46,8 @@ def link_cuda(source: str, arch: str = "sm_80", capabilities: Collection[int] = 
     """
     toolkit = find_toolkit()
     virtual = arch.replace("sm_", "compute_")
-    real = [f"sm_{number}" for number in sorted(toolkit.capabilities.intersection(capabilities))] or [arch]
+    known = [] if arch.endswith("a") else sorted(toolkit.capabilities.intersection(capabilities))
+    real = [f"sm_{number}" for number in known] or [arch]
     flags = [f"-gencode=arch={virtual},code=[{','.join(real)},{virtual}]", "--no-device-link", "-cudadevrt=none"]
     flags += ["-shared", "-O1", "-Xcompiler=-fPIC,-fvisibility=hidden", "-Xlinker=--strip-all"]
     # Both libraries are found by name among those already loaded. A static CUDA runtime would add 700 KiB a module.

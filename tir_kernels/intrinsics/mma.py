@@ -11,8 +11,8 @@ from tvm.tirx import Buffer
 from tir_kernels.intrinsics.warp import PTX_TYPES, Operand, elements, pair, ptx, register, registers
 
 TF32 = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
-HALF_PLACE, KEPT_BITS = 0x1000, 0xFFFFE000  # the tensor cores ignore the 13 lowest bits of a float32
-LARGEST_TF32 = 2.0**127 * (2 - 2.0**-10)
+HALF_PLACE, KEPT_BITS = 2.0**-11, 0xFFFFE000  # the tensor cores ignore the 13 lowest bits of a float32
+SIGN_AND_EXPONENT = 0xFF800000
 
 
 @cache
@@ -45,9 +45,10 @@ def multiply(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
 
 
 def nearest_tf32(x: Expr) -> Expr:
-    """Its bits. NaN, infinity and what would round up to infinity are cut, not rounded."""
-    bits = T.reinterpret("uint32", x)
-    return T.Bind(tirx.Select(T.abs(x) < LARGEST_TF32, bits + T.uint32(HALF_PLACE), bits) & T.uint32(KEPT_BITS))
+    """Its bits. Half a place is added by an fma, which keeps NaN and infinity and, rounding down, makes none."""
+    power = T.reinterpret("float32", T.reinterpret("uint32", x) & T.uint32(SIGN_AND_EXPONENT))
+    raised = tirx.call_pure_extern("float32", "__fmaf_rz", power, T.float32(HALF_PLACE), x)
+    return T.Bind(T.reinterpret("uint32", raised) & T.uint32(KEPT_BITS))
 
 
 def tf32_once(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:
@@ -64,7 +65,7 @@ def tf32_thrice(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None
     def split(values: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
         highs = [nearest_tf32(x) for x in values]
         lows = (x - T.reinterpret("float32", high) for x, high in zip(values, highs, strict=True))
-        return highs, [T.Bind(T.reinterpret("uint32", low) + T.uint32(HALF_PLACE)) for low in lows]
+        return highs, [T.Bind(T.reinterpret("uint32", low)) for low in lows]
 
     (a_high, a_low), (b_high, b_low), sums = split(a), split(b), registers("tile_sums", 4, "float32")
     part = [sums[n] for n in range(4)]
@@ -72,8 +73,8 @@ def tf32_thrice(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None
         T.buffer_store(sums, T.float32(0), [n])
     multiply(part, a_low, b_high)
     multiply(part, a_high, b_low)
-    for n in range(4):  # beside an infinite operand these small terms are NaN or of the wrong sign
-        T.buffer_store(sums, T.min(T.max(part[n], T.min_value("float32")), T.max_value("float32")), [n])
+    for n in range(4):  # an infinite operand's low part is NaN, which the maximum drops
+        T.buffer_store(sums, T.max(part[n], T.min_value("float32")), [n])
     multiply(part, a_high, b_high)
     for total, term in zip(c, part, strict=True):
         T.buffer_store(total.source, total + term, list(total.indices))

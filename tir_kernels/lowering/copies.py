@@ -80,7 +80,8 @@ def lower_vectors(body: Stmt, launch: Launch) -> Stmt:
     def asynchronous(nest: For) -> Stmt:
         if mark(nest, marks.COPY) != marks.ASYNC:
             return nest
-        return rewrite(nest, For, lambda loop: Vector(loop, addresses).copy_async() if is_vector(loop) else loop)
+        fill = not mark(nest, marks.UNFILLED)
+        return rewrite(nest, For, lambda loop: Vector(loop, addresses).copy_async(fill) if is_vector(loop) else loop)
 
     body = rewrite_marked(body, marks.COPY, asynchronous)
     return rewrite(body, For, lambda loop: Vector(loop, addresses).move() if is_vector(loop) else loop)
@@ -119,17 +120,17 @@ class Vector:
         view = like(access.source, [self.lanes])
         return tirx.DeclBuffer(view, data=self.addresses.pointer(self.first(access))), view
 
-    def copy_async(self) -> Stmt:
+    def copy_async(self, fill: bool) -> Stmt:
         """The guard becomes the instruction's zero-fill: under a branch, nvcc works the address out anew each time."""
         inside, source, _ = self.store.value.args
         size = self.lanes * item_bytes(source.source)
         indices = [self.addresses.simplify(self.first(index)) for index in self.store.indices]
         target, pointer = T.address_of(self.store.buffer[tuple(indices)]), self.addresses.pointer(self.first(source))
         instruction = T.ptx[f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global.L2::128B"]
-        predicate = {"pred": tirx.all(*self.conditions)} if self.conditions else {}
-        return Evaluate(
-            instruction(target, pointer, size, T.ptx.pred(tirx.Not(tirx.all(*self.tests(inside)))), **predicate)
-        )
+        tests = self.tests(inside)
+        conditions = [*self.conditions, *([] if fill else [tests.pop(0)])]
+        predicate = {"pred": tirx.all(*conditions)} if conditions else {}
+        return Evaluate(instruction(target, pointer, size, T.ptx.pred(tirx.Not(tirx.all(*tests))), **predicate))
 
     def move(self) -> Stmt:
         store, zero = self.store, T.int32(0)

@@ -1,7 +1,7 @@
 """Choices of instruction that TVM would not make."""
 
 from tvm import tirx
-from tvm.ir import Call, Expr
+from tvm.ir import Call, Expr, Var
 from tvm.script import tirx as T
 from tvm.tirx import Stmt
 
@@ -14,12 +14,29 @@ EX2 = """__forceinline__ __device__ float ex2(float x) {
   return x;
 }
 """
+# log2(erfc(x)) / x for x >= 0, lowest power first: a fit that leaves erf within 2e-8 before rounding.
+LOG2_ERFC = [-1.62790859, -0.918416393, -0.148481613, 0.0282536694]
+LOG2_ERFC += [-0.000774606982, -0.00148946201, 0.000445516209, -4.53599534e-05]
+
+
+def exp2(x: Expr) -> Expr:
+    return T.cuda.func_call("ex2", x, source_code=EX2, return_type="float32")
+
+
+def erf(x: Expr) -> Expr:
+    """In half of erff's instructions. Its error is absolute, which suits GELU's 1 + erf."""
+    held, exponent = Var("x", "float32"), T.float32(0)
+    for coefficient in reversed(LOG2_ERFC):
+        exponent = (exponent + coefficient) * T.abs(held)
+    return tirx.Let(held, x, tirx.call_pure_extern("float32", "copysignf", 1.0 - exp2(exponent), held))
 
 
 def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
     def choose(call: Call) -> Expr:
         if is_call(call, "exp2"):
-            return T.cuda.func_call("ex2", call.args[0], source_code=EX2, return_type="float32")
+            return exp2(call.args[0])
+        if is_call(call, "erf"):
+            return erf(call.args[0])
         if is_call(call, "log"):  # TVM's choice, __logf, is not accurate near 1
             return tirx.call_pure_extern("float32", "logf", call.args[0])
         return call

@@ -6,6 +6,7 @@ REVERSE = "tk.reverse"  # its last iterations start first
 
 COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile from global memory
 ASYNC, THROUGH_REGISTERS = "async", "registers"
+UNFILLED = "tk.unfilled"  # this copy skips the rows past its tensor's last, whose results are dropped anyway
 SPREAD = "tk.spread"  # the iterations of this copy are dealt out among a pipeline's steps
 STAGES = "tk.stages"  # = n: the copies in this loop run n - 1 iterations ahead, through rings of n tiles
 TEAM = "tk.team"  # = n: in this pipeline each n threads copy only what they read, and have their own barrier

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 import tvm_ffi
 
-from tir_kernels.compiler.link import ARCHS
+from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.runtime import modules, records, settings
 from tir_kernels.specs import CPU, Card, Kernel, Spec
 
@@ -37,11 +37,11 @@ def arch_for(card: Card) -> str:
     """The newest instruction set that the card has and TIR_KERNELS_ARCH allows."""
     forced = settings.forced_arch()
     wanted = [forced] if forced else list(ARCHS)
-    if usable := [arch for arch in wanted if ARCHS[arch] <= card.capability]:
+    if usable := [arch for arch in wanted if runs_on(arch, card.capability)]:
         return usable[-1]
     raise ValueError(
         f"{card.name} has compute capability {card.capability / 10}, "
-        f"but the {wanted[0]} kernels need {ARCHS[wanted[0]] / 10} or later"
+        f"but the {wanted[0]} kernels need {ARCHS[wanted[0]] / 10}{' or later' * runs_on(wanted[0], 1000)}"
     )
 
 

@@ -56,9 +56,12 @@ class Tile:
         whole = T.likely(tirx.all(bottom + low <= self.left, right <= top + high, right < S))
 
         def logit(i: Expr, j: Expr) -> Expr:
-            # Unsigned, so that one comparison tests both sides.
-            in_band = T.uint32(self.left + j - self.position(i)) - T.uint32(low) <= T.uint32(high) - T.uint32(low)
-            return tirx.Select(T.Or(whole, T.And(in_band, j < S - self.left)), scores(i, j), f32("-inf"))
+            """Each row of the tile sees a range of columns. Unsigned, one comparison tests both of its ends."""
+            query, key = self.position(i), self.left + j
+            begin, end = self.band.queries(key, key) if self.by_key else self.band.keys(query, query)
+            length = T.max(tirx.Select(key < S, end, 0) - begin, 0) if self.by_key else T.max(end - begin, 0)
+            seen = T.uint32((query if self.by_key else key) - begin) < T.uint32(length)
+            return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))
 
         return self.compute("logits", logit)
 
