@@ -10,9 +10,14 @@ from tir_kernels import runtime
 from tir_kernels.compiler.link import ARCHS
 
 KERNELS = every_config()
+TYPICAL = one_of_each(KERNELS, shape_of_code)
+ON_THE_GPU = [
+    pytest.param(kernel, id=name(kernel), marks=[pytest.mark.sanitize] * (kernel in TYPICAL))
+    for kernel in (KERNELS if torch.cuda.is_available() else KERNELS[:1])  # one skip says enough
+]
 
 
-@pytest.mark.parametrize("kernel", parameters(KERNELS, one_of_each(KERNELS, shape_of_code)))
+@pytest.mark.parametrize("kernel", parameters(KERNELS, TYPICAL))
 def test_ragged_shape_on_the_simulator(kernel):
     roomiest = max(cards_for(kernel.arch), key=lambda card: card.shared_bytes)
     with simulated(roomiest, arch=kernel.arch, multiprocessors=2 if kernel.arch == "sm_90a" else None):
@@ -20,7 +25,7 @@ def test_ragged_shape_on_the_simulator(kernel):
 
 
 @pytest.mark.devices("cuda")
-@pytest.mark.parametrize("kernel", KERNELS if torch.cuda.is_available() else KERNELS[:1], ids=name)
+@pytest.mark.parametrize("kernel", ON_THE_GPU)
 def test_ragged_shape_on_the_gpu(device, kernel):
     target = runtime.target_of(device)
     needs = kernel.config.shared_bytes(kernel.spec) if hasattr(kernel.config, "shared_bytes") else 0
