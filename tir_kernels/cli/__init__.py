@@ -2,7 +2,7 @@
 
 import typer
 
-from tir_kernels.cli import bench, build, check, info
+from tir_kernels.cli import bench, build, check, info, tune
 
 app = typer.Typer(
     help="TensorIR kernels for PyTorch: GEMM, attention and quantized matmul.",
@@ -10,7 +10,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (build.build, bench.bench, check.check, info.info):
+for command in (build.build, tune.tune, bench.bench, check.check, info.info):
     app.command()(command)
 
 

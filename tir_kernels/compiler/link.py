@@ -40,9 +40,14 @@ def ptx(source: str, arch: str = "sm_80") -> str:
 
 
 def link_cuda(source: str, arch: str = "sm_80", capabilities: Collection[int] = ()) -> bytes:
+    return link_cuda_verbosely(source, arch, capabilities)[0]
+
+
+def link_cuda_verbosely(source: str, arch: str, capabilities: Collection[int]) -> tuple[bytes, str]:
     """A library with `arch`'s PTX, which the driver compiles for any later card, and machine code made from that PTX.
 
     The machine code is for `capabilities`, where nvcc knows them, and otherwise for `arch` itself.
+    Beside it comes what ptxas says of its registers.
     """
     toolkit = find_toolkit()
     virtual = arch.replace("sm_", "compute_")
@@ -56,7 +61,7 @@ def link_cuda(source: str, arch: str = "sm_80", capabilities: Collection[int] = 
         flags += ["-cudart=none", f"-L{toolkit.cudart.parent}", f"-l:{toolkit.cudart.name}"]
     else:
         flags += ["-cudart=shared"]
-    return nvcc(source, *flags)[0]
+    return nvcc(source, *flags, "-Xptxas=-v")
 
 
 def link_cpu(code: bytes) -> bytes:

@@ -1,0 +1,97 @@
+"""A round of candidates as source files, to be linked and measured on a machine that has the card but no TVM."""
+
+import json
+import time
+from contextlib import closing
+from dataclasses import astuple
+from pathlib import Path
+
+from tir_kernels.compiler import listing
+from tir_kernels.compiler.batch import Plan, build_all
+from tir_kernels.compiler.store import compiler_digest, replace_file
+from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.specs import Card, Kernel
+from tir_kernels.tuning.journal import Journal
+from tir_kernels.tuning.lab import Lab, needs, store_in
+from tir_kernels.tuning.session import ROUND, Limits, Pool, progress_bar, working_in
+from tir_kernels.tuning.tasks import Task
+from tir_kernels.tuning.verdict import run_races
+
+VERSION = 1
+NAME = "batch.json"
+
+Batch = dict[Task, list[Kernel]]
+
+
+def export(pool: Pool, size: int, limits: Limits) -> int:
+    """Emits up to `size` more candidates for each task. Gives the number of trials that await measuring."""
+    journal = pool.journal
+    goals = {search: min(len(journal.trials[search.task]) + size, limits.trials) for search in pool.searches}
+    for search in pool.searches:
+        pool.learn(search)
+    while hungry := [search for search, goal in goals.items() if len(search.asked) < goal and not search.exhausted]:
+        search = min(hungry, key=lambda each: len(each.asked))
+        pool.propose(search, min(ROUND, goals[search] - len(search.asked)))
+    batch = {search.task: pool.waiting(search) for search in pool.searches}
+    plan = Plan(store_in(journal), frozenset({"cuda"}))
+    wanted = {needed for task, kernels in batch.items() for kernel in kernels for needed in needs(task, kernel)}
+    failures = build_all(plan, [kernel for kernel in wanted if plan.lacking(kernel)], limits.jobs)
+    for task, kernel in [(task, kernel) for task, kernels in batch.items() for kernel in kernels]:
+        if failed := [failures[needed] for needed in needs(task, kernel)[:-1] if needed in failures]:
+            raise BuildError(failed[0])
+        if kernel in failures:
+            journal.add_trial(task, kernel, f"unbuilt: {failures[kernel][:600]}")
+            batch[task].remove(kernel)
+    _write(journal.path.with_name(NAME), batch)
+    return sum(map(len, batch.values()))
+
+
+def _write(path: Path, batch: Batch) -> None:
+    rows = [
+        {
+            "card": astuple(task.card),
+            "arch": task.arch,
+            "calls": [listing.call_to_json(*call) for call in task.calls],
+            "configs": [kernel.config.changed() for kernel in kernels],
+        }
+        for task, kernels in batch.items()
+    ]
+    replace_file(path, json.dumps({"version": VERSION, "compiler": compiler_digest(), "tasks": rows}).encode())
+
+
+def _read(path: Path) -> Batch:
+    if not path.is_file():
+        raise ValueError(f"{path.parent} holds no batch: write one with --export, and copy the whole folder")
+    try:
+        document, batch = json.loads(path.read_bytes()), {}
+        if (document["version"], document["compiler"]) != (VERSION, compiler_digest()):
+            raise ValueError("another release of tir-kernels wrote it")
+        for row in document["tasks"]:
+            task = Task(Card(*row["card"]), row["arch"], tuple(map(listing.call_from_json, row["calls"])))
+            kind = task.usual.spec.config_type
+            batch[task] = [task.kernel(listing.record_from_json(kind, values)) for values in row["configs"]]
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} cannot be measured ({error}): export it again") from None
+    return batch
+
+
+def measure(folder: Path, card: Card, limits: Limits) -> tuple[list[Task], Journal, dict[Task, str]]:
+    """Gives the tasks, their journal, and why any was abandoned."""
+    batch = _read(folder / NAME)
+    tasks = list(batch)
+    if foreign := [task.card for task in tasks if task.card != card]:
+        described = ":".join(map(str, astuple(card)))
+        raise ValueError(f"the batch is for {foreign[0].name}, not this card: export it with --card '{described}'")
+    with working_in(folder, tasks) as journal, closing(Lab(journal, card, limits.jobs, limits.timeout)) as lab:
+        turns = sorted(((n, task, k) for task in tasks for n, k in enumerate(batch[task])), key=lambda turn: turn[0])
+        for _, task, kernel in turns:
+            lab.submit(task, kernel)
+        deadline, total = limits.deadline(tasks), len(lab.pending)
+        with progress_bar() as progress:
+            bar = progress.add_task("Measuring", total=total)
+            while lab.pending and time.monotonic() < deadline:
+                lab.step(deadline)
+                progress.update(bar, completed=total - len(lab.pending))
+        lab.drop_pending()
+        run_races(tasks, lab, limits.kernels)
+        return tasks, journal, lab.abandoned

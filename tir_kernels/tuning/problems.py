@@ -1,0 +1,132 @@
+"""From a spec and its sizes, a call of a public operator that asks for just that spec, and its formula."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tir_kernels as tk
+from tir_kernels.bench import reference
+from tir_kernels.bench.accuracy import Operator
+from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.bench.cases.products import MEMORY_BOUND_ROWS
+from tir_kernels.ops.tensors import VECTOR, alignment
+from tir_kernels.specs import BYTES, Gemm, QuantizedMatmul
+from tir_kernels.specs.attention import PAGE_ROWS
+from tir_kernels.tuning.tasks import Workload
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The inputs that require a gradient get one."""
+
+    operator: Operator
+    formula: Operator
+    inputs: list[Any]
+    streamed: int = 0  # bytes, where the time goes on reading them: such inputs must not stay in L2
+
+
+def gemm(workload: Workload, device: torch.device) -> Problem:
+    spec, (batches, M, N, K) = workload.spec, workload.sizes
+    dtype = getattr(torch, spec.dtype)
+    randn = partial(torch.randn, device=device, dtype=dtype)
+    if spec.addend or spec.activation or batches == 1:  # the operators with an epilogue take one matrix
+        batches, M = 0, batches * M
+
+    def operand(rows: int, stored: str | None, transposed: bool, wanted: int) -> Tensor:
+        height, length = (K, rows) if transposed else (rows, K)
+        x = randn(*[batches] * bool(batches), height, length).to(getattr(torch, stored or spec.dtype))
+        if alignment(x) > wanted:
+            skip = wanted // x.element_size()
+            x = x.new_empty(skip + x.numel())[skip:].view(x.shape).copy_(x)
+        return x.mT if transposed else x
+
+    def product(library: Any, linear: Callable[..., Tensor], a: Tensor, b: Tensor, *addend: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype if mixed else None, enabled=mixed):
+            if spec.addend == "source":
+                return library.addmm(*addend, a, b.mT)
+            return library.matmul(a, b.mT) if batches else linear(a, b, *addend, activation=spec.activation)
+
+    mixed = bool(spec.a_dtype or spec.b_dtype)
+    a = operand(M, spec.a_dtype, spec.a_transposed, spec.a_alignment)
+    b = operand(N, spec.b_dtype, spec.b_transposed, spec.b_alignment)
+    addend = [] if spec.addend is None else [randn(N) if spec.addend == "bias" else randn(M, N)]
+    streamed = (a.nbytes + b.nbytes) * (min(M, N) <= MEMORY_BOUND_ROWS)
+    ours, formula = partial(product, tk, tk.linear), partial(product, torch, reference.linear)
+    return Problem(ours, formula, [a, b, *addend], streamed)
+
+
+def quantized(workload: Workload, device: torch.device) -> Problem:
+    spec, (_, M, N, K) = workload.spec, workload.sizes
+    randn = partial(torch.randn, device=device, dtype=getattr(torch, spec.dtype))
+    form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, getattr(torch, spec.scale_dtype))
+    codes = form.draw(N, K, device)
+
+    def formula(x: Tensor, packed: tk.QuantizedWeight, *bias: Tensor) -> Tensor:
+        return reference.linear(x, form.dequantize(codes).to(x.dtype), *bias, activation=spec.activation)
+
+    inputs = [randn(M, K), form.pack(codes), *[randn(N)] * bool(spec.addend)]
+    return Problem(partial(tk.quantized_linear, activation=spec.activation), formula, inputs, N * K * spec.bits // 8)
+
+
+def attention(workload: Workload, device: torch.device) -> Problem:
+    spec, (B, H, Hkv, L, S) = workload.spec, workload.sizes
+    randn = partial(torch.randn, device=device, dtype=getattr(torch, spec.dtype))
+    integers = partial(torch.tensor, device=device, dtype=torch.int32)
+    options: dict[str, Any] = {"softcap": 30.0} if spec.softcap else {}
+    options |= {"sinks": randn(H)} if getattr(spec, "sinks", False) else {}
+    causal, pages = "bottom_right" if workload.causal else None, -(-S // PAGE_ROWS)
+    if spec.layout == "varlen":
+        queries, keys = (B * L, H), (B * S, Hkv)
+    else:
+        queries, keys = (B, H, L), (B * pages, Hkv, PAGE_ROWS) if spec.layout == "paged" else (B, Hkv, S)
+    inputs = [randn(*queries, spec.head_dim), randn(*keys, spec.head_dim), randn(*keys, spec.value_dim)]
+    if spec.mask:
+        mask = randn(L, 1 if spec.mask_by_row else S)
+        inputs.append(mask > -1 if spec.mask == "bool" else mask.to(getattr(torch, spec.mask)))
+    gradients = getattr(spec, "gradients", "")
+    for index in [3] if gradients == "mask" else map("qkv".index, gradients):
+        inputs[index].requires_grad_()
+
+    def dense(function: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Any:
+        return function(q, k, v, mask=mask, causal=causal, **options)
+
+    pair: list[Callable[..., Any]]
+    if spec.layout == "dense":
+        pair = [partial(dense, tk.attention), partial(dense, reference.attention)]
+    elif spec.layout == "varlen":
+        inputs += [integers(range(0, B * length + 1, length)) for length in (L, S)]
+        ours = partial(tk.varlen_attention, max_seqlen_q=L, max_seqlen_k=S)
+        pair = [partial(each, causal=causal, **options) for each in (ours, reference.varlen_attention)]
+    else:
+        inputs.append(integers([S] * B))
+        if spec.layout == "paged":
+            options["block_table"] = torch.randperm(B * pages, device=device).int().view(B, pages)
+        pair = [partial(each, **options) for each in (tk.kvcache_attention, reference.kvcache_attention)]
+    streamed = (inputs[1].nbytes + inputs[2].nbytes) * (L <= 16 and not gradients)
+    return Problem(pair[0], lambda *inputs: pair[1](*inputs)[0], inputs, streamed)
+
+
+def problem(workload: Workload, device: torch.device) -> Problem:
+    builder = {Gemm: gemm, QuantizedMatmul: quantized}.get(type(workload.spec), attention)
+    return builder(workload, device)
+
+
+def ragged(spec: Any) -> list[Workload]:
+    """Sizes that no tile divides. One has several tiles each way; the other is deep, so that a split has parts."""
+    if isinstance(spec, QuantizedMatmul):
+        return [Workload(spec, sizes) for sizes in ((1, 141, 293, 616), (1, 5, 75, 12488))]
+    if not isinstance(spec, Gemm):
+        return [Workload(spec, (2, 2, 1, 277, 341), causal=True), Workload(spec, (1, 6, 2, 3, 1099))]
+
+    def aligned(batches: int, M: int, N: int, K: int) -> Workload:
+        """The length of a stored row is a multiple of its alignment."""
+        a_unit = min(spec.a_alignment, VECTOR) // BYTES[spec.a_dtype or spec.dtype]
+        b_unit = min(spec.b_alignment, VECTOR) // BYTES[spec.b_dtype or spec.dtype]
+        K += -K % max(1 if spec.a_transposed else a_unit, 1 if spec.b_transposed else b_unit)
+        return Workload(spec, (batches, M + -M % a_unit * spec.a_transposed, N + -N % b_unit * spec.b_transposed, K))
+
+    return [aligned(1, 277, 293, 613), aligned(2, 13, 75, 6661)]

@@ -1,0 +1,133 @@
+"""Runs many searches at once on the local device, so that the cores build while the device measures."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock, Timeout
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from tir_kernels.specs import Kernel
+from tir_kernels.tuning.journal import Journal
+from tir_kernels.tuning.lab import Lab
+from tir_kernels.tuning.tasks import Task
+
+if TYPE_CHECKING:
+    from tir_kernels.tuning.search import Search
+
+CORES = len(os.sched_getaffinity(0))
+ROUND = 4  # candidates that a search proposes at a time
+RACE_SECONDS = 0.3  # of the budget, kept for each workload's final race
+
+
+@dataclass(frozen=True)
+class Limits:
+    trials: int = 64  # for each task
+    seconds: float = float("inf")
+    kernels: int = 4  # that a spec gains
+    timeout: float = 10  # seconds, for one candidate
+    jobs: int = CORES
+    start: float = field(default_factory=time.monotonic)
+
+    def deadline(self, tasks: list[Task]) -> float:
+        """Of the search."""
+        races = RACE_SECONDS * sum(len(task.workloads) for task in tasks)
+        return self.start + max(self.seconds - races, self.seconds / 2)
+
+
+@contextmanager
+def working_in(folder: Path, tasks: list[Task]) -> Iterator[Journal]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock", timeout=0).acquire()
+    except Timeout:
+        raise ValueError(
+            f"another run is tuning in {folder}: wait for it, or name another folder with --work"
+        ) from None
+    with lock:
+        yield Journal(folder, tasks)
+
+
+def progress_bar() -> Progress:
+    return Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True))
+
+
+class Pool:
+    """Searches that start from their seeds and the journal, and each try what the others have built for their spec.
+
+    The `apart` ones see only their own proposals, so that they can be compared.
+    """
+
+    def __init__(self, journal: Journal, sharing: list["Search"]) -> None:
+        self.journal, self.sharing = journal, sharing
+        self.apart: dict[Search, int] = {}  # with the number of trials of each
+        for search in sharing:
+            search.asked |= dict.fromkeys([*search.task.seeds, *journal.trials[search.task]])
+
+    @property
+    def searches(self) -> list["Search"]:
+        return [*self.sharing, *self.apart]
+
+    def waiting(self, search: "Search") -> list[Kernel]:
+        return [kernel for kernel in search.asked if kernel not in self.journal.trials[search.task]]
+
+    def learn(self, search: "Search") -> None:
+        trials = self.journal.trials[search.task]
+        search.learn({kernel: trials[kernel] for kernel in search.asked if kernel in trials})
+
+    def propose(self, search: "Search", count: int) -> list[tuple[Task, Kernel]]:
+        self.learn(search)
+        kernels = search.propose(count)
+        others = self.sharing if search in self.sharing else []
+        shared = [(other, k) for k in kernels for other in others if other.admits(k) and k not in other.asked]
+        for other, kernel in shared:
+            other.asked[kernel] = None
+        return [*((search.task, kernel) for kernel in kernels), *((other.task, kernel) for other, kernel in shared)]
+
+
+def pool_for(tasks: list[Task], journal: Journal) -> Pool:
+    try:
+        from tir_kernels.tuning import search
+    except ModuleNotFoundError as error:
+        raise ValueError(f"searching needs {error.name}, which is not installed; only --measure does not") from None
+    return Pool(journal, search.searches_for(tasks, search.open_database(journal.path.parent)))
+
+
+def start_seeds(tasks: list[Task], lab: Lab) -> None:
+    """First of all, so that they build while MetaSchedule loads."""
+    for task in tasks:
+        for kernel in task.seeds:
+            lab.submit(task, kernel)
+
+
+def search_all(pool: Pool, lab: Lab, limits: Limits) -> None:
+    deadline = limits.deadline([search.task for search in pool.sharing])
+    goals = dict.fromkeys(pool.sharing, limits.trials) | pool.apart
+
+    def is_hungry(search: "Search") -> bool:
+        """A search that ran far ahead of its results would learn nothing from them."""
+        ahead = max(ROUND, 2 * lab.jobs // len(pool.searches) - ROUND)
+        ended = search.exhausted or len(search.asked) >= goals[search] or search.task in lab.abandoned
+        return not ended and len(pool.waiting(search)) <= ahead
+
+    with progress_bar() as progress:
+        bar = progress.add_task("Tuning", total=sum(goals.values()))
+        while time.monotonic() < deadline:
+            if lab.backlog < 1.5 * lab.jobs and (hungry := list(filter(is_hungry, goals))):
+                search = min(hungry, key=lambda each: (each not in pool.apart, len(each.asked)))
+                for task, kernel in pool.propose(search, min(ROUND, goals[search] - len(search.asked))):
+                    lab.submit(task, kernel)
+            elif lab.pending:
+                lab.step(deadline)
+            else:
+                break
+            done = (min(len(each.asked) - len(pool.waiting(each)), goal) for each, goal in goals.items())
+            progress.update(bar, completed=sum(done))
+    lab.drop_pending()
+    for search in pool.searches:
+        pool.learn(search)
