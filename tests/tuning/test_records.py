@@ -71,6 +71,7 @@ def test_users_record_comes_before_the_shipped_one(shipped):
         ('"dtype"', '"sparse": true, "dtype"', "no field 'sparse'"),
         ('"depth": 32', '"depth": 256', "does not fit the shared memory"),
         ('"depth": 32', '"depth": "32"', "must be a whole number"),
+        ('"depth": 32', '"depth": 32, "specialized": true', "for sm_80 is specialized"),
         ("768", "700", "not a bucket"),
         (", 80, 108]", "]", "a record has a card"),
     ],

@@ -85,8 +85,9 @@ def _parse(row: Any, origin: str) -> Record:
         raise ValueError(f"{json.dumps(sizes)} is not a bucket")
     config: Any = listing.record_from_json(spec.config_type, row["config"])
     usual = [each.config for each in choice.family(spec, card, arch) if each.spec == spec]
-    if getattr(config, "split", False) and not any(getattr(each, "split", False) for each in usual):
-        raise ValueError(f"{spec} cannot be split")
+    for way in ("split", "specialized"):  # these ask something of the operator and of its operands
+        if getattr(config, way, False) and not any(getattr(each, way, False) for each in usual):
+            raise ValueError(f"no kernel of {spec} for {arch} is {way}")
     if card != CPU and hasattr(config, "shared_bytes") and config.shared_bytes(spec) > card.shared_bytes:
         raise ValueError(f"{config} does not fit the shared memory of {card.name}")
     return Record(card, Kernel(spec, config, arch), tuple(sizes), origin)

@@ -129,7 +129,7 @@ class Geometry(ms.feature_extractor.PyFeatureExtractor):
 
 
 class Model:
-    """XGBoost, for any number of tasks of one operator."""
+    """XGBoost, for any number of tasks of one space."""
 
     def __init__(self) -> None:
         self.samplings: dict[str, Sampling] = {}
@@ -217,8 +217,8 @@ class Search:
 
 
 def searches_for(tasks: list[Task], database: ms.Database) -> list[Search]:
-    models = {(task.usual.spec.operator, task.usual.arch): Model() for task in tasks}
-    return [Search(task, database, models[task.usual.spec.operator, task.usual.arch]) for task in tasks]
+    models = {space: Model() for space in {task.space for task in tasks}}
+    return [Search(task, database, models[task.space]) for task in tasks]
 
 
 def rivals(task: Task, seed: int) -> list[Search]:

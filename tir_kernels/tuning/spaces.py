@@ -17,6 +17,7 @@ from tir_kernels.specs import (
     BackwardConfig,
     Gemm,
     GemmConfig,
+    Kernel,
     QuantizedMatmul,
 )
 from tir_kernels.tuning.geometry import block_of
@@ -76,6 +77,28 @@ def backward_rule(config: BackwardConfig, spec: AttentionBackward) -> bool:
     )
 
 
+def in_groups(config: Any, spec: Any) -> bool:
+    """Whether the sums fit in the registers that the producer leaves to so many groups of four warps."""
+    block = block_of(config, spec)
+    return block.held <= {128: 208, 256: 208, 384: 128, 512: 80}.get(block.threads, 0)
+
+
+def hopper_gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
+    return config.rows == 16 * config.warp_rows and in_groups(config, spec) and config.stages * config.depth >= 192
+
+
+def hopper_quantized_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
+    return config.cols == 16 * config.warp_cols and in_groups(config, spec)
+
+
+def hopper_forward_rule(config: AttentionConfig, spec: Attention) -> bool:
+    return config.rows == 16 * config.warps and in_groups(config, spec) and (config.warps > 4 or not config.turns)
+
+
+def hopper_backward_rule(config: BackwardConfig, spec: AttentionBackward) -> bool:
+    return config.rows == 16 * config.warp_rows and in_groups(config, spec) and divides(config, spec)
+
+
 SPACES = {
     ("gemm", "sm_80"): Space(
         {
@@ -128,8 +151,54 @@ SPACES = {
         },
         backward_rule,
     ),
+    ("gemm", "sm_90a"): Space(
+        {
+            "rows": (64, 128, 192, 256),
+            "cols": (32, 64, 128, 192, 256),
+            "depth": (64, 128),
+            "warp_rows": (4, 8, 12, 16),
+            "stages": (3, 4, 5, 6, 8),
+            "cluster": (1, 2),
+            "outgoing": (1, 2),
+            "group": (4, 8, 16),
+        },
+        hopper_gemm_rule,
+    ),
+    ("quantized_matmul", "sm_90a"): Space(
+        {
+            "rows": (16, 32, 64, 128, 192),
+            "cols": (64, 128, 192, 256),
+            "warp_cols": (4, 8, 12, 16),
+            "slices": (1, 2, 4),
+            "stages": (2, 3, 4, 6),
+        },
+        hopper_quantized_rule,
+    ),
+    ("attention", "sm_90a"): Space(
+        {
+            "rows": (64, 128, 192),
+            "cols": (64, 96, 128, 192),
+            "warps": (4, 8, 12),
+            "stages": (2, 3, 4),
+            "ahead": EITHER,
+            "turns": EITHER,
+            "outgoing": (1, 2),
+            "group": (8, 32),
+        },
+        hopper_forward_rule,
+    ),
+    ("attention_backward", "sm_90a"): Space(
+        {"cols": (64, 128), "stages": (2, 3, 4), "ahead": EITHER, "outgoing": (1, 2), "group": (8, 32)},
+        hopper_backward_rule,
+    ),
     ("gemm", "cpu"): Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128), "depth": (32, 64, 128, 256)}),
     ("quantized_matmul", "cpu"): Space({"rows": (8, 16, 32, 64), "cols": (16, 32, 64), "depth": (128, 256)}),
     ("attention", "cpu"): Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128)}),
     ("attention_backward", "cpu"): Space({"rows": (16, 32, 64), "cols": (16, 32, 64)}),
 }
+
+
+def space_of(kernel: Kernel) -> Space | None:
+    """On sm_90a, a kernel whose warps do not specialize takes the sm_80 schedule, and so its space."""
+    borrowed = kernel.arch == "sm_90a" and not getattr(kernel.config, "specialized", False)
+    return SPACES.get((kernel.spec.operator, "sm_80" if borrowed else kernel.arch))

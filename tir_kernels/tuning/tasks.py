@@ -11,7 +11,7 @@ from tir_kernels.compiler.store import compiler_digest
 from tir_kernels.runtime import choice, records
 from tir_kernels.specs import CPU, Card, Config, Gemm, Kernel, QuantizedMatmul, Spec
 from tir_kernels.tuning.geometry import Sizes, grid_of
-from tir_kernels.tuning.spaces import SPACES, Space
+from tir_kernels.tuning.spaces import SPACES, Space, space_of
 
 Call = tuple[Spec, Sizes]
 
@@ -88,7 +88,7 @@ class Task:
 
     @property
     def space(self) -> Space:
-        return SPACES[self.usual.spec.operator, self.usual.arch]
+        return space_of(self.usual) or Space({})
 
     @cached_property
     def configs(self) -> list[Config]:
@@ -128,7 +128,7 @@ def _obstacle(spec: Spec, sizes: Sizes, card: Card, arch: str) -> str | None:
     if getattr(spec, "dropout", False):
         return "no reference can check a kernel with dropout"
     kernel = choice.choose(spec, sizes, card, arch)
-    if kernel.spec.operator == spec.operator and (spec.operator, kernel.arch) not in SPACES:
+    if kernel.spec.operator == spec.operator and space_of(kernel) is None:
         return f"there is no search space for {kernel.arch}"
     return None
 
