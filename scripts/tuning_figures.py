@@ -64,7 +64,7 @@ def call_of(case: Case) -> Call:
             alignments = a if across[0] else deep, b if across[1] else deep
             return Gemm(NAMES[dtype], None, None, *across, None, None, *alignments, tf32), (1, m, n, k)
         case AttentionCase(batch, heads, length, dim, window=None, bias=bias, backward=backward, dtype=dtype):
-            spec = (AttentionBackward if backward else Attention)(NAMES[dtype], dim, dim, mask=(bias and HALF) or None)
+            spec = (AttentionBackward if backward else Attention)(NAMES[dtype], dim, dim, mask=HALF if bias else None)
             return spec, (batch, heads, heads, length, length)
         case DecodeCase(batch, length, heads, key_heads, dim, dtype):
             return Attention(NAMES[dtype], dim, dim, "cache"), (batch, heads, key_heads, 1, length)

@@ -15,10 +15,10 @@ BODIES = {"wrong": "return 0;", "crashed": "__builtin_trap();", "hung": "for (;;
 SPILLING = """
 __global__ void __launch_bounds__(1024, 2) rotate(float* x, int n) {
   float held[64];
-  for (int i = 0; i < 64; ++i) held[i] = x[i];
+  for (int i = 0; i < 64; ++i) held[i] = x[i + threadIdx.x];
   for (int step = 0; step < n; ++step)
     for (int i = 0; i < 64; ++i) held[i] = held[i] * held[(i + 1) % 64] + x[step];
-  for (int i = 0; i < 64; ++i) x[i] = held[i];
+  for (int i = 0; i < 64; ++i) x[i + threadIdx.x] = held[i];
 }
 """
 
@@ -32,7 +32,10 @@ def plant(store, kernel, body, spills=0):
 
 def test_bad_candidate_costs_only_itself(tmp_path):
     names = [*BODIES, "spills", "unbuilt", "good"]
-    kernels = {name: TASK.kernel(GemmConfig(4 * n * (name != "unbuilt"), 16, 32)) for n, name in enumerate(names, 1)}
+    kernels = {
+        name: TASK.kernel(GemmConfig(4 * n * (name != "unbuilt"), 16, 32, staged=True))
+        for n, name in enumerate(names, 1)
+    }
     with closing(Lab(Journal(tmp_path, [TASK]), CPU, jobs=1, timeout=3)) as lab:
         for name, body in BODIES.items():
             plant(lab.store, kernels[name], body)

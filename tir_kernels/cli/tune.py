@@ -75,6 +75,8 @@ def tune(
 
     limits = session.Limits(trials, math.inf if seconds is None else seconds, kernels, timeout, jobs or session.CORES)
     os.environ.pop("TIR_KERNELS_RECORD", None)  # the tuner's own calls are not the user's
+    winners = None
+    abandoned: dict[tasks.Task, str] = {}
     with plain_errors():
         if card and not export:
             raise ValueError("--card goes with --export: otherwise the device present is tuned")
@@ -87,7 +89,6 @@ def tune(
             work or settings.cache().folder / "tuning",
             out or settings.tuned_file(),
         )
-        winners, abandoned = None, {}
         if measure:
             planned, journal, abandoned = batches.measure(folder, target.card, limits)
             ending = f"Copy {journal.path} back, and repeat the command that exported the batch."

@@ -1,13 +1,16 @@
 """Takes candidates, builds them in the background, and measures each as soon as it is built."""
 
 import time
+from collections import deque
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from tir_kernels.compiler.store import Store
-from tir_kernels.specs import Card, Kernel
+from tir_kernels.specs import CPU, Card, Kernel
 from tir_kernels.tuning import measuring
 from tir_kernels.tuning.builders import Builders
-from tir_kernels.tuning.child import Child, Failure
+from tir_kernels.tuning.child import Child, Failure, Result
 from tir_kernels.tuning.forcing import companions
 from tir_kernels.tuning.journal import Journal, Outcome, Race
 from tir_kernels.tuning.tasks import Task
@@ -30,7 +33,8 @@ def needs(task: Task, kernel: Kernel) -> list[Kernel]:
 class Lab:
     def __init__(self, journal: Journal, card: Card, jobs: int, timeout: float) -> None:
         self.journal, self.store, self.jobs, self.timeout = journal, store_in(journal), jobs, timeout
-        self.child = Child()  # spawned, not forked: CUDA cannot be used after a fork
+        # Spawned, since CUDA cannot be used after a fork. That takes seconds, so a GPU has a second one standing by.
+        self.children = deque(Child() for _ in range(1 if card == CPU else 2))
         self.builders = Builders(self.store, card, jobs)
         self.pending: dict[tuple[Task, Kernel], list[Future[int | str]]] = {}
         self.faults: dict[Kernel, str] = {}  # each costs a new process, so it is not tried for another task
@@ -38,7 +42,15 @@ class Lab:
 
     def close(self) -> None:
         self.builders.close()
-        self.child.close()
+        for child in self.children:
+            child.close()
+
+    def _call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
+        try:
+            return self.children[0].call(seconds, function, *arguments, self.store)
+        except Failure:
+            self.children.rotate()
+            raise
 
     @property
     def backlog(self) -> int:
@@ -78,9 +90,9 @@ class Lab:
             return f"spills: {spills} bytes of registers"
         if kernel in self.faults and kernel != task.usual:
             return self.faults[kernel]
-        self.child.call(PREPARATION, measuring.prepare, task, self.store)
+        self._call(PREPARATION, measuring.prepare, task)
         try:
-            outcome = self.child.call(self._limit(task), measuring.trial, task, kernel, self.store)
+            outcome = self._call(self._limit(task), measuring.trial, task, kernel)
         except Failure as failure:
             outcome = self.faults[kernel] = str(failure)
         if isinstance(outcome, str) and kernel == task.usual:
@@ -97,8 +109,8 @@ class Lab:
         try:
             if failed := [result for each in builds if isinstance(result := each.result(), str)]:
                 raise Failure(failed[0])
-            self.child.call(PREPARATION, measuring.prepare, task, self.store)
-            return self.child.call(self._limit(task) * (len(kernels) + 1), measuring.race, task, kernels, self.store)
+            self._call(PREPARATION, measuring.prepare, task)
+            return self._call(self._limit(task) * (len(kernels) + 1), measuring.race, task, kernels)
         except Failure as failure:
             self.abandoned[task] = f"the final race {failure}"
             return None

@@ -10,7 +10,6 @@ from torch import Tensor
 
 import tir_kernels as tk
 from tir_kernels.bench import reference
-from tir_kernels.bench.accuracy import Operator
 from tir_kernels.bench.cases import WeightFormat
 from tir_kernels.bench.cases.products import MEMORY_BOUND_ROWS
 from tir_kernels.ops.tensors import VECTOR, alignment
@@ -23,8 +22,8 @@ from tir_kernels.tuning.tasks import Workload
 class Problem:
     """The inputs that require a gradient get one."""
 
-    operator: Operator
-    formula: Operator
+    operator: Callable[..., Any]
+    formula: Callable[..., Any]
     inputs: list[Any]
     streamed: int = 0  # bytes, where the time goes on reading them: such inputs must not stay in L2
 
@@ -79,6 +78,8 @@ def attention(workload: Workload, device: torch.device) -> Problem:
     options: dict[str, Any] = {"softcap": 30.0} if spec.softcap else {}
     options |= {"sinks": randn(H)} if getattr(spec, "sinks", False) else {}
     causal, pages = "bottom_right" if workload.causal else None, -(-S // PAGE_ROWS)
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
     if spec.layout == "varlen":
         queries, keys = (B * L, H), (B * S, Hkv)
     else:

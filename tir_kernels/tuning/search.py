@@ -208,7 +208,8 @@ class Search:
     def propose(self, count: int) -> list[Kernel]:
         """Up to `count` new candidates. Every eighth is a random one."""
         fresh = self._draw(2 * count) or self._draw(POPULATION)
-        self.exhausted, picks = not fresh, []
+        self.exhausted = not fresh
+        picks: list[Kernel] = []
         while fresh and len(picks) < count:
             self.proposals += 1
             picks.append(fresh.pop(0 if self.proposals % 8 else -1))

@@ -74,7 +74,8 @@ class Pool:
         return [*self.sharing, *self.apart]
 
     def waiting(self, search: "Search") -> list[Kernel]:
-        return [kernel for kernel in search.asked if kernel not in self.journal.trials[search.task]]
+        trials = self.journal.trials[search.task]
+        return [kernel for kernel in search.asked if kernel not in trials]
 
     def learn(self, search: "Search") -> None:
         trials = self.journal.trials[search.task]
@@ -126,7 +127,7 @@ def search_all(pool: Pool, lab: Lab, limits: Limits) -> None:
                 lab.step(deadline)
             else:
                 break
-            done = (min(len(each.asked) - len(pool.waiting(each)), goal) for each, goal in goals.items())
+            done = (min(len(each.asked), len(pool.journal.trials[each.task]), goal) for each, goal in goals.items())
             progress.update(bar, completed=sum(done))
     lab.drop_pending()
     for search in pool.searches:
