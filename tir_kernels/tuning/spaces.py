@@ -145,7 +145,7 @@ SPACES = {
             "cols": (16, 32, 64, 128),
             "warp_rows": (2, 4, 8),
             "warp_cols": (1, 2, 4),
-            "stages": (1, 2, 3),
+            "stages": (2, 3),
             "hold": EITHER,
             "group": (8, 32),
         },
