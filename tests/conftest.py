@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from tests import CACHE
+from tests.hopper import small_hopper
 from tests.simulator import simulated
 from tir_kernels import runtime
-from tir_kernels.compiler.link import ARCHS
 
 DEVICES = ("cpu", "simulator", "hopper", "cuda")  # "hopper" is the simulator with the sm_90a schedules
-PRESENT = {"hopper": "sm_90a" in ARCHS, "cuda": torch.cuda.is_available()}
 
 collect_ignore = [] if find_spec("tvm") else ["definitions", "lowering", "tuning"]
 
@@ -30,8 +29,8 @@ def pytest_generate_tests(metafunc):
         names = marker.args if marker else DEVICES
         assert set(names) <= set(DEVICES), f"devices are {DEVICES}, not {names}"
         marks = {"cuda": pytest.mark.cuda}
-        present = [pytest.param(name, marks=marks.get(name, ())) for name in names if PRESENT.get(name, True)]
-        metafunc.parametrize("device", present, indirect=True)
+        present = [name for name in names if name != "cuda" or torch.cuda.is_available()]
+        metafunc.parametrize("device", [pytest.param(n, marks=marks.get(n, ())) for n in present], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,8 +52,7 @@ def device(request, monkeypatch):
     elif request.param == "cpu":
         yield torch.device("cpu")
     else:
-        # So few multiprocessors that small problems take the large tiles, and persistent loops wrap.
-        with simulated(arch="sm_90a", multiprocessors=2) if request.param == "hopper" else simulated():
+        with small_hopper() if request.param == "hopper" else simulated():
             yield torch.device("cpu")
 
 

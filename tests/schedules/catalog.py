@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 
+from tests.hopper import is_specialized
 from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.runtime import choice
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul, QueryGradient, RowStatistics
@@ -76,6 +77,16 @@ def shape_of_code(kernel):
         "chunk" in config and config["chunk"] > 0,
     )
     return kernel.arch, kernel.spec.operator, side(kernel), flags, ways
+
+
+def is_twin(kernel):
+    """Whether it differs from an sm_80 kernel only by its early start."""
+    return kernel.arch != "sm_80" and not is_specialized(kernel)
+
+
+def kind(kernel):
+    """One kernel of each is enough for the usual run."""
+    return (kernel.arch, kernel.spec.operator) if is_twin(kernel) else shape_of_code(kernel)
 
 
 @cache

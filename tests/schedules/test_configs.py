@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.schedules.catalog import cards_for, every_config, name, one_of_each, parameters, shape_of_code
+from tests.schedules.catalog import cards_for, every_config, kind, name, one_of_each, parameters, shape_of_code
 from tests.schedules.problems import assert_kernel_is_right
 from tests.simulator import simulated
 from tir_kernels import runtime
-from tir_kernels.compiler.link import ARCHS
 
 KERNELS = every_config()
 TYPICAL = one_of_each(KERNELS, shape_of_code)
@@ -17,7 +16,7 @@ ON_THE_GPU = [
 ]
 
 
-@pytest.mark.parametrize("kernel", parameters(KERNELS, TYPICAL))
+@pytest.mark.parametrize("kernel", parameters(KERNELS, one_of_each(KERNELS, kind)))
 def test_ragged_shape_on_the_simulator(kernel):
     roomiest = max(cards_for(kernel.arch), key=lambda card: card.shared_bytes)
     with simulated(roomiest, arch=kernel.arch, multiprocessors=2 if kernel.arch == "sm_90a" else None):
@@ -29,6 +28,6 @@ def test_ragged_shape_on_the_simulator(kernel):
 def test_ragged_shape_on_the_gpu(device, kernel):
     target = runtime.target_of(device)
     needs = kernel.config.shared_bytes(kernel.spec) if hasattr(kernel.config, "shared_bytes") else 0
-    if ARCHS[kernel.arch] > ARCHS[target.arch] or needs > target.card.shared_bytes:
-        pytest.skip("chosen only for later or larger cards")
+    if kernel.arch != target.arch or needs > target.card.shared_bytes:
+        pytest.skip("for another TIR_KERNELS_ARCH, or for a larger card")
     assert_kernel_is_right(kernel, device)

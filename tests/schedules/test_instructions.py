@@ -4,13 +4,14 @@ import re
 
 import pytest
 
-from tests.schedules.catalog import cards_for, chosen, parameters
+from tests.hopper import is_specialized
+from tests.schedules.catalog import cards_for, chosen, is_twin, parameters
 from tests.simulator import source_of
 from tir_kernels.compiler.link import ARCHS, ptx
 from tir_kernels.compiler.toolkit import find_toolkit, run
 from tir_kernels.specs import Attention, AttentionBackward, Gemm, QuantizedMatmul
 
-INSTRUCTIONS = {"sm_80": ["mma.sync", "ldmatrix", "cp.async"], "sm_90a": ["wgmma.mma_async", "cp.async.bulk.tensor"]}
+AMPERE, HOPPER = ["mma.sync", "ldmatrix", "cp.async"], ["wgmma.mma_async", "cp.async.bulk.tensor"]
 SPECS = [
     Gemm("float16"),
     Gemm("bfloat16", b_transposed=True),
@@ -33,17 +34,17 @@ def kernels(cards):
 
 
 def usual(kernel):
-    return kernel.spec.dtype == "float16" or kernel.spec.operator.startswith("attention")
+    return not is_twin(kernel) and (kernel.spec.dtype == "float16" or kernel.spec.operator.startswith("attention"))
 
 
 @pytest.mark.parametrize("kernel", parameters(kernels(slice(None)), filter(usual, kernels(slice(1)))))
 def test_uses_the_tensor_cores_and_spills_nothing(kernel, tmp_path):
-    code = ptx(source_of(kernel), kernel.arch)
-    assert [instruction for instruction in INSTRUCTIONS[kernel.arch] if instruction not in code] == []
+    code, wanted = ptx(source_of(kernel), kernel.arch), HOPPER if is_specialized(kernel) else AMPERE
+    assert [instruction for instruction in wanted if instruction not in code] == []
 
     (tmp_path / "kernel.ptx").write_text(code)
     log = run([find_toolkit().nvcc, "-cubin", f"-arch={kernel.arch}", "-Xptxas=-v", "kernel.ptx"], str(tmp_path))
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
-    if stores and kernel.arch == "sm_80" and kernel.spec in SPILLING:
+    if stores and not is_specialized(kernel) and kernel.spec in SPILLING:
         pytest.xfail(f"spills {stores} bytes")
     assert (stack, stores) == (0, 0)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.schedules.catalog import chosen, every_kernel, one_of_each, parameters, shape_of_code, specs
+from tests.schedules.catalog import chosen, every_kernel, kind, one_of_each, parameters, specs
 from tests.simulator import source_of
 from tir_kernels.specs import CARDS
 
@@ -26,10 +26,10 @@ def promised(kernel):
 
 
 def sample(count):
-    """Of each shape of code, the plainest kernel, which other tests emit too, and `count` others at random."""
+    """Of each kind, the plainest kernel, which other tests emit too, and `count` others at random."""
     groups = {}
     for kernel in every_kernel():
-        groups.setdefault(shape_of_code(kernel), []).append(kernel)
+        groups.setdefault(kind(kernel), []).append(kernel)
     rng = random.Random(0)
     return [[group[0], *rng.sample(group[1:], min(count, len(group) - 1))] for group in groups.values()]
 
