@@ -1,7 +1,7 @@
 """Steps on TMA and wgmma. Work on fragments is as for sm_80, since the two kinds of product hold them alike."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
@@ -19,9 +19,9 @@ from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_
 PANEL = 64  # 16-bit columns in a line of memory
 
 
-def load_by_tma(sch: Schedule, stages: int, held: int = 1) -> None:
+def load_by_tma(sch: Schedule, stages: int, held: int = 1, but: Collection[str] = ()) -> None:
     """Loads in a scan get `stages` slots, and those before it `held`."""
-    for name in named(sch, LOAD):
+    for name in (name for name in named(sch, LOAD) if name not in but):
         nest = sch.get_loops(name)[0]
         outside = name in {sch.get(block).name_hint for block in sch.get_child_blocks(sch.get_sblock("tile"))}
         sch.annotate(nest, marks.RING, held if outside else stages)
@@ -38,7 +38,10 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
     sch.reorder(k, i, j, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
     a, b = find(sch.get(block).body.value, TensorLoad)[1:]
-    transposed = (not mentions(operand.indices[-1], reduced) for operand in (a, b))
+    transposed = [not mentions(operand.indices[-1], reduced) for operand in (a, b)]
+    panel = math.gcd(int(b.source.shape[-1]), PANEL)
+    if transposed[1] and extent(sch, j) % panel and panel % extent(sch, j):
+        raise ValueError(f"a group's {extent(sch, j)} columns of {name} straddle the panels of {b.source.name}")
     sch.tensorize(i, wgmma(str(b.source.dtype), extent(sch, j), a.source.scope(), *transposed))
     sch.unroll(k)
     sch.annotate(k, marks.PRODUCT, 1)

@@ -3,15 +3,19 @@
 from collections.abc import Sequence
 
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad
+from tvm.ir import Call, Expr, TensorLoad, Var
 from tvm.script import tirx as T
-from tvm.tirx import Buffer, BufferStore, Evaluate, For, ForKind, Stmt
+from tvm.tirx import Bind, Buffer, BufferStore, Evaluate, For, ForKind, IfThenElse, Stmt
 
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.invariants import invariant
 from tir_kernels.lowering.ir import (
+    Access,
+    Moves,
+    buffer_of,
     buffers,
     find,
+    is_call,
     item_bytes,
     like,
     mentions,
@@ -20,6 +24,7 @@ from tir_kernels.lowering.ir import (
     rewrite,
     rewrite_marked,
     sequence,
+    when,
 )
 from tir_kernels.lowering.launch import Launch
 
@@ -28,6 +33,11 @@ from tir_kernels.lowering.launch import Launch
 ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, int distance, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(distance), "l"(address));
   return address;
+}
+"""
+WHOLE = """__forceinline__ __device__ int64_t whole(int64_t value) {
+  asm("" : "+l"(value));
+  return value;
 }
 """
 
@@ -90,8 +100,34 @@ def lower_atomics(body: Stmt, launch: Launch) -> Stmt:
 
 
 def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
-    """For the scalar accesses that remain."""
-    tensors = [buffer for buffer in buffers(body, "global") if buffer.strides]
+    """For the scalar accesses that remain.
+
+    Under a guard, nvcc would work out each one's whole offset. So the share that neighbours have in common is bound
+    ahead of the guard, in a form that nvcc can merge but not take apart.
+    """
+    addresses, tensors = Addresses(body, launch), [buffer for buffer in buffers(body, "global") if buffer.strides]
     views = {buffer: like(buffer, [T.int64(2**62)]) for buffer in tensors}
+
+    def share(access: Access) -> tuple[Var, Expr, Moves]:
+        buffer, common = buffer_of(access), Var("common", "int64")
+        parts = (partition(addresses.simplify(index), addresses.is_constant) for index in access.indices)
+        constants, rest = zip(*parts, strict=True)
+        value = T.cuda.func_call("whole", offset(buffer, rest), source_code=WHOLE, return_type="int64")
+        return common, value, {buffer: (views[buffer], lambda at: [common + offset(buffer, constants)])}
+
+    def guarded_load(call: Call) -> Expr:
+        if not (is_call(call, "if_then_else") and getattr(call.args[1], "source", None) in views):
+            return call
+        common, value, moves = share(call.args[1])
+        return tirx.Let(common, value, T.if_then_else(call.args[0], reindex(call.args[1], moves), call.args[2]))
+
+    def guarded_store(guard: IfThenElse) -> Stmt:
+        if guard.else_case or getattr(store := guard.then_case, "buffer", None) not in views:
+            return guard
+        common, value, moves = share(store)
+        view, index = moves[store.buffer]
+        return sequence([Bind(common, value), when([guard.condition], BufferStore(view, store.value, index([])))])
+
+    body = rewrite(rewrite(body, Call, guarded_load), IfThenElse, guarded_store)
     body = reindex(body, {b: (view, lambda at, b=b: [offset(b, at)]) for b, view in views.items()})
     return sequence([*(tirx.DeclBuffer(view, data=buffer.data) for buffer, view in views.items()), body])

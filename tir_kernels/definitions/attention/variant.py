@@ -57,10 +57,14 @@ class Tile:
 
         def logit(i: Expr, j: Expr) -> Expr:
             """Each row of the tile sees a range of columns. Unsigned, one comparison tests both of its ends."""
-            query, key = self.position(i), self.left + j
-            begin, end = self.band.queries(key, key) if self.by_key else self.band.keys(query, query)
-            length = T.max(tirx.Select(key < S, end, 0) - begin, 0) if self.by_key else T.max(end - begin, 0)
-            seen = T.uint32((query if self.by_key else key) - begin) < T.uint32(length)
+            if self.by_key:
+                key = self.left - top + j
+                column, begin, end = i, key - high, tirx.Select(j < S - self.left, key - low + 1, 0)
+            else:
+                query = self.position(i) - self.left
+                column, begin, end = j, query + low, T.min(query + high + 1, S - self.left)
+            begin = T.max(begin, 0)
+            seen = T.uint32(column - begin) < T.uint32(T.max(end, begin) - begin)
             return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))
 
         return self.compute("logits", logit)

@@ -6,7 +6,7 @@ from tvm.tirx import For, ForKind, Stmt
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.program import is_load, reads, writes
-from tir_kernels.lowering.ir import find, mark, rebuilt, rewrite_marked, sequence, statements, substitute
+from tir_kernels.lowering.ir import mark, rebuilt, rewrite_marked, sequence, statements, substitute
 
 PEELED = "tk.peeled"  # this scan runs once or not at all
 STEADY = "tk.steady"  # this scan's first iteration has been peeled
@@ -48,7 +48,7 @@ def peel(scan: For) -> Stmt:
     late, early = ([stmt for stmt, lag in zip(program, lags, strict=True) if lag == kind] for kind in (True, False))
     for n, stmt in enumerate(program):
         if lags[n] and any(conflict(stmt, other) and not lag for other, lag in zip(program[n:], lags[n:], strict=True)):
-            raise ValueError(f"what writes {find(stmt, type(step))[0].name} cannot lag: the same step needs it")
+            raise ValueError(f"{writes(stmt).pop().name} cannot lag: its own step needs it")
 
     def at(stmts: list[Stmt], index: object) -> list[Stmt]:
         return [substitute(stmt, {step: index}) for stmt in stmts]

@@ -49,9 +49,9 @@ class TensorMaps:
         if not moves_alone:
             raise ValueError(f"{element} is no box of its tensor")
         axes = [self.axis(tensor, n, index) for n, index in enumerate(element.indices)]
-        for test in conjuncts(inside):
-            if not any(self.is_edge(test, axis) for axis in axes):
-                axes = self.cut_short(axes, test, i)
+        if others := [test for test in conjuncts(inside) if not any(self.is_edge(test, axis) for axis in axes)]:
+            (end,) = others
+            axes = self.cut_short(axes, end, i)
         if (tensor, box) not in self.known:
             self.known[tensor, box] = self.encode(tensor, axes, box)
         return [T.address_of(self.known[tensor, box]), *(tirx.convert(axis.start) for axis in reversed(axes))]
@@ -70,16 +70,18 @@ class TensorMaps:
     def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var) -> list[Axis]:
         """For rows that end before the tensor's do, as a packed sequence's.
 
-        The rows' axis becomes FAR long, and is entered so that it ends where they must. One more axis moves that end to
-        its place, and another takes FAR rows away again, by overflowing 64 bits.
+        The rows' axis becomes FAR long, and is entered so that it ends where they must. Two more axes, in place of the
+        outer ones, spell the offset of that axis's start. It is negative, and so overflows 64 bits.
         """
         *outer, rows, cols = axes
         left = test.b - test.a  # how many rows exist from this one on
         if mentions(self.analyzer.simplify(left + i), {i}):
             raise ValueError(f"TMA cannot keep to the edge {test}")
-        outer = [axis for axis in outer if not self.analyzer.can_prove_equal(axis.start, 0)]
-        back, end = Axis(FAR + 1, T.int64(2**64 // FAR) - rows.stride, FAR), substitute(rows.start + left, {i: 0})
-        return [back, *outer, Axis(FAR, rows.stride, end), replace(rows, size=FAR, start=FAR - left), cols]
+        starts = [*outer, replace(rows, start=substitute(rows.start + left, {i: 0}) - FAR)]
+        offset = sum(tirx.convert(axis.start).astype("int64") * axis.stride for axis in starts).astype("uint64")
+        high, low = (offset >> T.uint64(34), (offset >> T.uint64(4)) & T.uint64(FAR - 1))
+        spelled = [Axis(FAR, T.int64(step), digit.astype("int32")) for step, digit in ((2**34, high), (16, low))]
+        return [*spelled, replace(rows, size=FAR, start=FAR - left), cols]
 
     def encode(self, tensor: Buffer, axes: Sequence[Axis], box: Box) -> Var:
         handle, rank = Var(f"{tensor.name}_map", T.handle("tensormap").ty), len(axes)
