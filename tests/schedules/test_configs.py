@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.hopper import is_specialized
 from tests.schedules.catalog import cards_for, every_config, kind, name, one_of_each, parameters, shape_of_code
 from tests.schedules.problems import assert_kernel_is_right
 from tests.simulator import simulated
@@ -19,7 +20,7 @@ ON_THE_GPU = [
 @pytest.mark.parametrize("kernel", parameters(KERNELS, one_of_each(KERNELS, kind)))
 def test_ragged_shape_on_the_simulator(kernel):
     roomiest = max(cards_for(kernel.arch), key=lambda card: card.shared_bytes)
-    with simulated(roomiest, arch=kernel.arch, multiprocessors=2 if kernel.arch == "sm_90a" else None):
+    with simulated(roomiest, arch=kernel.arch, multiprocessors=2 if is_specialized(kernel) else None):
         assert_kernel_is_right(kernel, torch.device("cpu"))
 
 
