@@ -2,6 +2,7 @@
 
 from tir_kernels.integrations.sdpa import use_for_sdpa
 from tir_kernels.integrations.transformers import load_quantized, register_transformers
+from tir_kernels.integrations.variants import attention_variant
 from tir_kernels.ops.attention.entries import attention, kvcache_attention, varlen_attention
 from tir_kernels.ops.attention.merge import merge_attention
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
@@ -15,6 +16,7 @@ __all__ = [
     "__version__",
     "addmm",
     "attention",
+    "attention_variant",
     "kvcache_attention",
     "linear",
     "load_quantized",

@@ -1,1 +1,1 @@
-"""Ways into other people's code: transformers, and PyTorch's own attention function."""
+"""Where other code meets the operators: transformers, PyTorch's own attention function, a user's formulas."""

@@ -1,5 +1,7 @@
 """Registers operators with PyTorch, and calls them by the shortest way that is right."""
 
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,8 +27,20 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched(arguments):
+            may_be_sharded()
             return self.overload(*arguments)
         return self.function(*arguments)  # the dispatcher would cost more than the launch
+
+
+def may_be_sharded() -> bool:
+    """Whether the program uses DTensor, which then learns our rules. Importing it for all would slow every start."""
+    if used := "torch.distributed.tensor" in sys.modules:
+        importlib.import_module("tir_kernels.ops.sharding")
+    return used
+
+
+# What `torch.compiler.assume_constant_result` does, but for importing the compiler: run it, do not trace it.
+may_be_sharded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_watched(arguments: tuple[Any, ...]) -> bool:

@@ -96,6 +96,7 @@ class AttentionFeatures(Spec):
     softcap: bool = False
     dropout: bool = False
     tf32: bool = False  # float32 in one TF32 pass, not three
+    formula: str | None = None  # the digest of a bias that the user's program defines
 
     @property
     def mask_bytes(self) -> int:

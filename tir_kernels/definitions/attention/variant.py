@@ -9,6 +9,7 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
+from tir_kernels.definitions.attention import formulas
 from tir_kernels.definitions.attention.rescale import LOG2_E
 from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.blocks import Formula, View, f32, let, scalar, sizes, tensor
@@ -96,6 +97,25 @@ class SoftCap(Change):
         return 1.0 - tanh * tanh
 
 
+class Bias(Change):
+    """A user's formula of the query's place on the diagonal, the key's position, and some values of the head."""
+
+    def __init__(self, name: str, batch: Batch, bottom_right: Expr) -> None:
+        self.formula, self.bottom_right = formulas.look_up(name), bottom_right
+        self.count = len(self.formula.variables) - 2
+        if self.count:
+            self.values = tensor("HeadValues", (batch.rows[1], self.count), "float32", dense_rows=False)
+
+    def on(self, tile: Tile) -> Formula:
+        diagonal = (tile.band.entry.S - tile.band.entry.L) * self.bottom_right
+
+        def apply(score: Expr, i: Expr, j: Expr) -> Expr:
+            values = (self.values[tile.head(i), n] for n in range(self.count))
+            return score + self.formula(tile.position(i) + diagonal, tile.left + j, *values)
+
+        return apply
+
+
 class Mask(Change):
     """Boolean (passed as bytes) or additive. Its rows may be padded beyond the last key."""
 
@@ -124,6 +144,7 @@ class Variant:
         self.scale = scalar("scale")
         self.before, self.after, self.bottom_right = (scalar(name, "int32") for name in ("before", "after", "corner"))
         self.changes: list[Change] = [SoftCap()] if spec.softcap else []
+        self.changes += [Bias(spec.formula, batch, self.bottom_right)] if spec.formula else []
         self.changes += [Mask(spec, batch)] if spec.mask else []
         # A plain scale commutes with the maximum, so it is paid for inside the exponent.
         self.scaled = any(change.needs_scale for change in self.changes)
@@ -136,13 +157,13 @@ class Variant:
 
     def on(self, tile: Tile) -> Callable[[Buffer | View], tuple[View, Formula]]:
         """Loads what the tile needs. The function that it gives turns q . k into logits, and gives their slope."""
-        formulas = [change.on(tile) for change in self.changes]
+        changes = [change.on(tile) for change in self.changes]
 
         def logits(dots: Buffer | View) -> tuple[View, Formula]:
             scores: list[Buffer | View] = [dots]
             if self.scaled:
                 scores = [tile.compute("scores", lambda i, j: dots[i, j] * self.scale)]
-            for n, formula in enumerate(formulas):
+            for n, formula in enumerate(changes):
                 scores.append(tile.compute(f"changed{n}", lambda i, j, f=formula: f(scores[-1][i, j], i, j)))
             return tile.hide(lambda i, j: scores[-1][i, j]), lambda i, j: self.slope([s[i, j] for s in scores[1:]])
 

@@ -69,7 +69,7 @@ def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Any)
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     deterministic = torch.are_deterministic_algorithms_enabled()
     grads = attention_backward(*tensors, *ctx.options, out, lse, stats, grad_out, grad_lse, wanted, deterministic)
-    return *(grad if wants else None for grad, wants in zip(grads, wanted, strict=True)), *[None] * 13
+    return *(grad if wants else None for grad, wants in zip(grads, wanted, strict=True)), *[None] * 15
 
 
 attention = Operator(f"attention({SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)", compute, allocate)

@@ -9,7 +9,7 @@ from tir_kernels.ops import checks
 from tir_kernels.ops.attention.forward import attention
 from tir_kernels.ops.attention.problem import UNBOUNDED
 from tir_kernels.ops.checks import FLOATS
-from tir_kernels.ops.library import needs_gradient
+from tir_kernels.ops.library import may_be_sharded, needs_gradient
 from tir_kernels.ops.tensors import autocast_dtype, cast
 from tir_kernels.specs.attention import HEAD_DIMS
 
@@ -23,6 +23,8 @@ class Options(NamedTuple):
     sinks: Tensor | None = None
     dropout_p: float = 0.0
     scale: float | None = None
+    formula: str | None = None
+    head_values: Tensor | None = None
 
 
 class Layout(NamedTuple):
@@ -84,7 +86,7 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, layout: Layout | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, for checked tensors of four dimensions."""
-    causal, window, softcap, sinks, dropout_p, scale = options
+    causal, window, softcap, sinks, dropout_p, scale, formula, head_values = options
     limits, seed = band(causal, window), None
     if scale is None:
         scale = query.shape[-1] ** -0.5
@@ -105,7 +107,11 @@ def attend(
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
     if dropout_p > 0:  # drawn on the device by PyTorch's generator, so graphs and checkpointing treat it as their own
         seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=query.device)
+        if type(query) is not Tensor and may_be_sharded():
+            from tir_kernels.ops.sharding import seed_beside
+
+            seed = seed_beside(seed, query)
     where = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
-    numbers = float(scale), *limits, float(softcap or 0), float(dropout_p)
+    numbers = float(scale), *limits, float(softcap or 0), float(dropout_p), formula
     training = needs_gradient(query, key, value, mask, sinks)
-    return attention(query, key, value, mask, sinks, seed, *where, *numbers, training)[:2]
+    return attention(query, key, value, mask, sinks, seed, head_values, *where, *numbers, training)[:2]

@@ -14,11 +14,11 @@ UNBOUNDED = 2 * checks.LONGEST  # a side of the band that excludes no key
 
 # The operators' leading arguments, in the order of `Problem`.
 SCHEMA = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? seed, Tensor? first, Tensor? second, "
-    "str layout, SymInt longest_query, SymInt longest_key, float scale, SymInt before, SymInt after, "
-    "bool bottom_right, float softcap, float dropout_p"
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? sinks, Tensor? seed, Tensor? head_values, "
+    "Tensor? first, Tensor? second, str layout, SymInt longest_query, SymInt longest_key, float scale, "
+    "SymInt before, SymInt after, bool bottom_right, float softcap, float dropout_p, str? formula"
 )
-TENSORS = 8
+TENSORS = 9
 
 
 class Problem(NamedTuple):
@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     mask: Tensor | None  # four dimensions, each whole or 1
     sinks: Tensor | None  # float32
     seed: Tensor | None  # of dropout
+    head_values: Tensor | None  # float32 [H, values], for the formula
     first: Tensor | None  # "varlen": the queries' offsets; "cache" and "paged": the lengths
     second: Tensor | None  # "varlen": the keys' offsets; "paged": the table of pages
     layout: str
@@ -41,6 +42,7 @@ class Problem(NamedTuple):
     bottom_right: bool
     softcap: float  # 0 for none
     dropout_p: float
+    formula: str | None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -60,13 +62,14 @@ class Problem(NamedTuple):
     @property
     def unit(self) -> float:
         """What turns the logits that the kernels keep into natural ones."""
-        return 1.0 if self.softcap or (self.mask is not None and self.mask.dtype != torch.bool) else self.scale
+        additive = self.mask is not None and self.mask.dtype != torch.bool
+        return 1.0 if self.softcap or self.formula or additive else self.scale
 
     def features(self) -> tuple[Any, ...]:
         """The fields of `AttentionFeatures`."""
         query, mask = self.query, None if self.mask is None else NAMES[self.mask.dtype]
         dims = (next(dim for dim in HEAD_DIMS if dim >= x.shape[3]) for x in (query, self.value))
-        extras = self.mask_by_row, self.softcap > 0, self.seed is not None, one_pass(query)
+        extras = self.mask_by_row, self.softcap > 0, self.seed is not None, one_pass(query), self.formula
         return NAMES[query.dtype], *dims, self.layout, mask, *extras
 
     def arguments(self) -> list[Any]:
@@ -77,6 +80,7 @@ class Problem(NamedTuple):
         arguments += [self.longest_query, self.longest_key] if self.layout == "varlen" else []
         arguments += [self.scale, self.before, self.after, int(self.bottom_right)]
         arguments += [self.softcap] if self.softcap else []
+        arguments += [] if self.head_values is None else [self.head_values]
         if self.mask is not None:
             mask = self.mask.view(torch.uint8) if self.mask.dtype == torch.bool else self.mask
             arguments += [(mask if self.mask_by_row else in_vectors(mask)).expand(*self.query.shape[:3], -1)]
