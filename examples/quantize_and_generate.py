@@ -1,0 +1,25 @@
+"""Quantize a model's linear layers to 4 bits, save it, load it again and generate."""
+
+import tempfile
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tir_kernels as tk
+
+NAME = "distilbert/distilgpt2"
+device = "cuda" if torch.cuda.is_available() else "cpu"
+
+model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16).to(device)
+before = model.get_memory_footprint()
+tk.quantize_model(model, bits=4, group_size=32, symmetric=False)
+print(f"weights: {before / 2**20:.0f} MiB, then {model.get_memory_footprint() / 2**20:.0f} MiB")
+
+with tempfile.TemporaryDirectory() as folder:
+    model.save_pretrained(folder)
+    model = tk.load_quantized(folder, device=device)  # which also reads GPTQ, AWQ and compressed-tensors checkpoints
+
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+prompt = tokenizer("Once upon a", return_tensors="pt").to(device)
+tokens = model.generate(**prompt, max_new_tokens=8, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+print(tokenizer.decode(tokens[0]))
