@@ -100,8 +100,8 @@ def around_backward(spec, config, device):
 
 
 def merge(spec, config, device):
-    """Each 128 keys are a part."""
-    inputs = qkv(device, 3, 128 * config.parts + 11, 56, H=1, grad=False)
+    """Each 256 keys are a part."""
+    inputs = qkv(device, 3, 256 * config.parts + 11, 56, H=1, grad=False)
     assert_matches(partial(tk.attention, return_lse=True), reference.attention, *inputs)
 
 

@@ -1,8 +1,9 @@
 """From a spec and its sizes to a function that launches the kernel. A warm call is one look-up."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from tir_kernels.specs import Card, Kernel, Spec
 
 _replaced: dict[str, Target] = {}  # by type of device
 _recorded: set[tuple[Path, Spec, tuple[int, ...]]] = set()
+_older: dict[tuple[Target, Spec], Target] = {}  # for specs of which only the sm_80 kernels can be had
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,18 +54,30 @@ def _unbuilt_records(target: Target, spec: Spec) -> list[Kernel]:
     return [k for k in records.family(spec, target.card, target.arch) if k not in usual and modules.find(k) is None]
 
 
+def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: BuildError) -> bool:
+    """Gives up what only adds speed, so that a call which can work without it does. False if nothing is left."""
+    if unbuilt := _unbuilt_records(target, spec):
+        records.withdraw(unbuilt, target.card, str(error))
+        return True
+    older = replace(target, arch="sm_80")
+    if target.arch != "sm_90a" or modules.find(choice.choose(spec, sizes, older.card, older.arch)) is None:
+        return False
+    logging.getLogger("tir_kernels").warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
+    _older[target, spec] = older
+    return True
+
+
 @lru_cache(maxsize=8192)  # bounded: a server sees ever new sequence lengths
 def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher:
-    target = target_of(device)
     if path := settings.record_file():
         _record(path, spec, sizes)
-    try:
-        return _launcher(target, target.choose(spec, sizes), spec)
-    except BuildError as error:  # a record must not break a call that works without it
-        if not (unbuilt := _unbuilt_records(target, spec)):
-            raise
-        records.withdraw(unbuilt, target.card, str(error))
-    return _launcher(target, target.choose(spec, sizes), spec)
+    while True:
+        target = _older.get((target_of(device), spec), target_of(device))
+        try:
+            return _launcher(target, target.choose(spec, sizes), spec)
+        except BuildError as error:
+            if not _settle_for_less(target, spec, sizes, error):
+                raise
 
 
 def forget() -> None:
@@ -72,6 +86,7 @@ def forget() -> None:
         remembered.cache_clear()
     plans.PLANS.clear()
     _recorded.clear()
+    _older.clear()
     records.forget()
 
 

@@ -43,7 +43,9 @@ class AttentionConfig(TensorCoreConfig):
             return (q + 2 * self.stages * self.cols * self.chunk) * item + mask
         stage = self.cols * (spec.head_dim + spec.value_dim) * item + mask
         if self.specialized:
-            return self.specialized_bytes(0 if self.split else self.warps, (1 + self.ahead) * q * item, self.stages * stage)
+            return self.specialized_bytes(
+                0 if self.split else self.warps, (1 + self.ahead) * q * item, self.stages * stage
+            )
         return max(q * item + self.stages * stage, 0 if self.split else self.rows * spec.value_dim * item)
 
 

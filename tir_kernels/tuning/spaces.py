@@ -92,6 +92,8 @@ def hopper_quantized_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
 
 
 def hopper_forward_rule(config: AttentionConfig, spec: Attention) -> bool:
+    if config.split and (config.warps > 4 or config.ahead or config.outgoing > 1 or config.group != 8):
+        return False
     return config.rows == 16 * config.warps and in_groups(config, spec) and (config.warps > 4 or not config.turns)
 
 
@@ -167,8 +169,8 @@ SPACES = {
     ("quantized_matmul", "sm_90a"): Space(
         {
             "rows": (16, 32, 64, 128, 192),
-            "cols": (64, 128, 192, 256),
-            "warp_cols": (4, 8, 12, 16),
+            "cols": (64, 128, 256),
+            "warp_cols": (4, 8, 16),
             "slices": (1, 2, 4),
             "stages": (2, 3, 4, 6),
         },
@@ -179,7 +181,7 @@ SPACES = {
             "rows": (64, 128, 192),
             "cols": (64, 96, 128, 192),
             "warps": (4, 8, 12),
-            "stages": (2, 3, 4),
+            "stages": (2, 3, 4, 6),
             "ahead": EITHER,
             "turns": EITHER,
             "outgoing": (1, 2),

@@ -19,7 +19,9 @@ def copied(stmt: Stmt) -> tuple[Buffer, Buffer] | None:
     if len(stores) != 1 or not isinstance(load := stores[0].value, TensorLoad):
         return None
     in_registers = stores[0].buffer.scope() == load.source.scope() == LOCAL
-    return (stores[0].buffer, load.source) if in_registers and structural_equal(stores[0].indices, load.indices) else None
+    return (
+        (stores[0].buffer, load.source) if in_registers and structural_equal(stores[0].indices, load.indices) else None
+    )
 
 
 def clears(stmt: Stmt) -> bool:

@@ -86,7 +86,14 @@ class TensorMaps:
     def encode(self, tensor: Buffer, axes: Sequence[Axis], box: Box) -> Var:
         handle, rank = Var(f"{tensor.name}_map", T.handle("tensormap").ty), len(axes)
         sizes = [tirx.convert(axis.size).astype("int64") for axis in reversed(axes)]
-        operands = [tensor.data, *sizes, *(axis.stride for axis in axes[-2::-1]), box.cols, box.rows, *[1] * (2 * rank - 2)]
+        operands = [
+            tensor.data,
+            *sizes,
+            *(axis.stride for axis in axes[-2::-1]),
+            box.cols,
+            box.rows,
+            *[1] * (2 * rank - 2),
+        ]
         options = {"rank": rank, "swizzle": SWIZZLES[box.swizzle], "l2_promotion": L2_LINES}
         encode = tirx.tensormap_encode_tiled(handle, *operands, descriptor_dtype=tensor.dtype, **options)
         self.launch.host += [Bind(handle, T.tvm_stack_alloca("tensormap", 1)), tirx.Evaluate(encode)]

@@ -51,7 +51,7 @@ def launch(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> None:
     if problem.layout == "varlen":
         part_stats.zero_()
     launcher.function(*inputs, runtime.scratch(parts), runtime.scratch(part_stats))
-    runtime.select(Merge(spec.dtype), (count,), device).function(parts, part_stats, problem.unit, out, stats, lse)
+    runtime.select(Merge(spec.dtype), (), device).function(parts, part_stats, problem.unit, out, stats, lse)
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:

@@ -26,7 +26,7 @@ def compute(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
         checks.lengths("the rows and the columns to merge", lse.numel(), out.shape[-1])
         stats = torch.stack((lses, (lses != -math.inf).float()), -1).view(-1, *rows, 2)
         parts = parts.contiguous().view(len(parts), *rows, -1)
-        launcher = runtime.select(Merge(name, name), (len(parts),), out.device)
+        launcher = runtime.select(Merge(name, name), (), out.device)
         launcher.function(parts, stats, 1.0, out.view(*rows, -1), lse.new_empty((1, 1, 0, 2)), lse.view(rows))
     return out, lse
 

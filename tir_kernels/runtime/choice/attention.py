@@ -33,7 +33,9 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     else:
         rows, warps, together = 128, 8, 1
     steps = [(64, 2), (64, 1), (32, 2), (32, 1), (16, 1)][2 * single :]
-    tiles = [AttentionConfig(rows, cols, warps, stages) for cols, stages in steps]
+    steps = [(128, 1)] * (widest > 128 and not (busy or spec.mask)) + steps
+    hold_q = widest <= 64 and not (busy or spec.mask)
+    tiles = [AttentionConfig(rows, cols, warps, stages, hold_q) for cols, stages in steps]
     tiles += [AttentionConfig(rows // 2, cols, warps // 2, stages) for cols, stages in steps]
     tiles += [AttentionConfig(32, 16, 2, 1)] * (together == 1)
     configs = {"long": first_fit(spec, card, *tiles, together=together)}
@@ -50,10 +52,11 @@ def forward_regime(spec: Attention, sizes: tuple[int, ...], card: Card) -> str:
 
 
 def key_parts(config: AttentionConfig, sizes: tuple[int, ...], card: Card) -> int:
-    """Into how many parts the keys are split: enough for four blocks a multiprocessor, each with some steps to do."""
+    """Into how many parts the keys are split: enough to fill the card, each with some steps to do."""
     B, H, Hkv, L, S = sizes
     tiles = B * Hkv * cover(L * (H // Hkv), config.rows)
-    return max(1, min(4 * card.multiprocessors // tiles, cover(S, 128)))
+    together = 1 if config.specialized else 4
+    return max(1, min(together * card.multiprocessors // tiles, cover(S, 256)))
 
 
 def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
@@ -75,6 +78,10 @@ def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardC
     else:
         tiles = [BackwardConfig(rows, cols, rows // 16) for rows, cols in ((128, 64), (128, 32), (64, 32))] + wide
         tiles = tiles[single or spec.dropout or spec.softcap :]
+        if widest <= 64 and not (spec.dropout or spec.softcap or spec.mask):
+            tiles.insert(0, BackwardConfig(128, 32, 4, 1 + single))
+        elif not (single or spec.dropout or spec.softcap or spec.mask):
+            tiles.insert(0, BackwardConfig(128, 64, 4, 2))
     return {"any": first_fit(spec, card, *(tile for tile in tiles if divides(tile, spec)))}
 
 
@@ -87,10 +94,6 @@ def divides(config: BackwardConfig, spec: AttentionBackward) -> bool:
 
 
 def merge_configs(spec: Merge, card: Card) -> dict[str, RowsConfig]:
-    few = RowsConfig(4, 128, parts=4)
-    return {"few": few} if card == CPU else {"few": few, "many": RowsConfig(1, 128, parts=32)}
-
-
-def merge_regime(spec: Merge, sizes: tuple[int, ...], card: Card) -> str:
-    """Sizes are (parts,)."""
-    return "few" if sizes[0] <= 8 else "many"
+    """Split keys give many float32 parts of few rows, and `merge_attention` few parts of many."""
+    split = card != CPU and spec.part_dtype != spec.dtype
+    return {"any": RowsConfig(1, 128, parts=16) if split else RowsConfig(4, 128, parts=4)}

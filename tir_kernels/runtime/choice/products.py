@@ -76,8 +76,8 @@ def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig
     return {
         "8 rows, narrow": fit(8, 32, 1, 8, 3),
         "8 rows, wide": fit(8, 32, 1, 4, 3),
-        "16 rows, narrow": fit(16, 32, 2, 8, 3),
-        "16 rows, wide": fit(16, 64, 1, 8, 3),
+        "16 rows, narrow": fit(16, 32, 1, 8, 3),
+        "16 rows, wide": fit(16, 64, 1, 4, 3),
         "64 rows, narrow": fit(32, 64, 2, 4, 4),
         "64 rows, wide": fit(64, 128, 4, 2, 4),
     }

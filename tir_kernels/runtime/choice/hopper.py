@@ -1,0 +1,114 @@
+"""Configs for sm_90a. A spec that has none here takes its sm_80 kernels, as does a regime that is left out."""
+
+from dataclasses import replace
+from functools import partial
+
+from tir_kernels.runtime.choice import attention, products
+from tir_kernels.runtime.choice.fitting import cover, first_fit
+from tir_kernels.specs import (
+    Attention,
+    AttentionBackward,
+    AttentionConfig,
+    BackwardConfig,
+    Card,
+    Gemm,
+    GemmConfig,
+    QuantizedMatmul,
+)
+
+Sizes = tuple[int, ...]
+Tile = partial(GemmConfig, specialized=True)
+
+# Each with the time of one wave of its tiles, in microseconds on an H200 at K = 4096.
+GEMM_TILES = {
+    "large": (Tile(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 47.0),
+    "medium": (Tile(128, 128, 64, 8, stages=6, outgoing=2), 26.5),
+    "small": (Tile(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
+}
+QUANTIZED_TILES = {
+    "128 rows": (Tile(128, 128, 128, 1, 8), 24.5),
+    "64 rows": (Tile(64, 128, 128, 1, 8, slices=2), 15.5),
+    "32 rows": (Tile(32, 64, 128, 1, 4, slices=4), 6.3),
+    "16 rows": (Tile(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
+}
+
+
+def soonest(tiles: dict[str, tuple[GemmConfig, float]], sizes: Sizes, card: Card) -> str:
+    batches, M, N, _ = sizes
+
+    def time(name: str) -> float:
+        tile, wave = tiles[name]
+        blocks = batches * cover(M, tile.rows * tile.cluster) * tile.cluster * cover(N, tile.cols)
+        return cover(blocks, card.multiprocessors) * wave
+
+    return min(tiles, key=time)
+
+
+def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
+    if spec.dtype == "float32" or spec != products.aligned(spec):
+        return {}
+    streaming = products.gemm_configs(spec, card)
+    return {name: tile for name, (tile, _) in GEMM_TILES.items()} | {n: streaming[n] for n in ("skinny", "deep")}
+
+
+def gemm_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
+    (batches, M, N, _), older = sizes, products.gemm_regime(spec, sizes, card)
+    if older == "skinny" or (older == "deep" and batches * cover(M, 64) * cover(N, 128) < 0.2 * card.multiprocessors):
+        return older
+    return soonest(GEMM_TILES, sizes, card)
+
+
+def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
+    streaming = products.quantized_configs(spec, card)
+    configs = {name: streaming[name] for name in ("8 rows, narrow", "8 rows, wide", "16 rows, narrow")}
+    for name, (tile, _) in QUANTIZED_TILES.items():
+        configs[name] = first_fit(spec, card, *(replace(tile, stages=n) for n in range(tile.stages, 1, -1)))
+    return configs
+
+
+def quantized_regime(spec: QuantizedMatmul, sizes: Sizes, card: Card) -> str:
+    older = products.quantized_regime(spec, sizes, card)
+    return older if sizes[1] <= 8 or older == "16 rows, narrow" else soonest(QUANTIZED_TILES, sizes, card)
+
+
+def takes_wgmma(spec: Attention | AttentionBackward) -> bool:
+    widest = max(spec.head_dim, spec.value_dim)
+    return spec.dtype != "float32" and widest <= attention.WIDEST and spec.layout != "paged" and not spec.dropout
+
+
+def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
+    if not takes_wgmma(spec):
+        return {}
+    tile, narrow = partial(AttentionConfig, specialized=True), max(spec.head_dim, spec.value_dim) <= 64
+    most = 64 if spec.value_dim > 128 else 96 if spec.mask_bytes and not narrow else 128  # for the registers' sake
+    tiles = [
+        tile(128, cols, 8, 2 + narrow, outgoing=outgoing, ahead=ahead, turns=True)
+        for cols in (128, 96, 64, 32)
+        for ahead, outgoing in ((True, 2), (False, 2), (False, 1))
+        if cols <= most
+    ]
+    short = (tile(64, cols, 4, stages, split=True) for cols, stages in ((most, 3), (64, 3), (32, 3)))
+    configs = {"long": first_fit(spec, card, *tiles), "short": first_fit(spec, card, *short)}
+    if narrow and not (spec.mask or spec.softcap or spec.formula):  # a third group has work while two take exponentials
+        configs["tall"] = tile(192, 128, 12, 3, ahead=True, turns=True)
+    return configs
+
+
+def forward_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
+    B, H, _, L, _ = sizes
+    tall, long = (cover(B * H * cover(L, rows), card.multiprocessors) * rows for rows in (192, 128))
+    older = attention.forward_regime(spec, sizes, card)
+    return "tall" if older == "long" and tall < 1.1 * long else older
+
+
+def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
+    if not takes_wgmma(spec) or spec.gradients == "mask" or spec.head_dim != spec.value_dim:
+        return {}
+    tile = partial(BackwardConfig, specialized=True)
+    tiles = {
+        64: [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)],
+        128: [tile(128, 64, 8, outgoing=2), tile(128, 64, 8)],
+        256: [tile(64, 64, 4, 2)],
+    }
+    fitting = [each for each in tiles.get(spec.head_dim, []) if each.shared_bytes(spec) <= card.shared_bytes]
+    return {"any": fitting[0]} if fitting else {}
