@@ -17,7 +17,7 @@ import tir_kernels as tk
 
 
 class LayerCache:
-    """One layer's static cache, with a random prompt in it. transformers' is indexed by layer, which would recompile."""
+    """One layer's static cache, holding a random prompt. transformers' is indexed by layer, which would recompile."""
 
     def __init__(self, config: Any, length: int, position: Tensor) -> None:
         shape = 1, config.num_key_value_heads, length, config.head_dim

@@ -65,7 +65,7 @@ def tf32_thrice(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None
     def split(values: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
         highs = [nearest_tf32(x) for x in values]
         lows = (x - T.reinterpret("float32", high) for x, high in zip(values, highs, strict=True))
-        return highs, [T.Bind(T.reinterpret("uint32", low)) for low in lows]
+        return highs, [T.Bind(T.reinterpret("uint32", low * (1 + HALF_PLACE))) for low in lows]  # so cutting rounds
 
     (a_high, a_low), (b_high, b_low), sums = split(a), split(b), registers("tile_sums", 4, "float32")
     part = [sums[n] for n in range(4)]

@@ -66,8 +66,9 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
 
     def in_bytes(call: Call) -> Expr:
         """An instruction's operand then needs no scaling, and takes the rest of its address as an immediate."""
-        if not (is_call(call, "address_of") and (tile := getattr(call.args[0], "source", None)) in pool.spans):
+        if not (is_call(call, "address_of") and getattr(call.args[0], "source", None) in pool.spans):
             return call
+        tile = call.args[0].source
         place = layouts.offset(tile, list(call.args[0].indices), item_bytes(tile))
         return tirx.ptr_byte_offset(memory.data, place + pool.spans[tile].start, tile.dtype)
 

@@ -1,5 +1,7 @@
 """A running product's registers may not be touched, not even to be copied. So each accumulator becomes one buffer."""
 
+from typing import Any
+
 from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad
 from tvm.tirx import Buffer, BufferStore, For, Stmt
@@ -35,13 +37,13 @@ def leaves(body: Stmt) -> list[Stmt]:
 def keep_in_place(body: Stmt) -> Stmt:
     program = leaves(body)
     copies = [pair for pair in map(copied, program) if pair]
-    moves = {}
+    moves: dict[Buffer, Any] = {}
     for kept in (accumulator(stmt) for stmt in program if mark(stmt, marks.PRODUCT)):
         names = {kept}
         for _ in copies:
             names.update(*(pair for pair in copies if names & set(pair)))
         check_lives(program, names)
-        moves |= {name: (kept, list) for name in names}
+        moves |= dict.fromkeys(names, (kept, list))
     return tidy(reindex(body, moves))
 
 

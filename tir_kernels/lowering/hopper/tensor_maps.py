@@ -78,7 +78,8 @@ class TensorMaps:
         if mentions(self.analyzer.simplify(left + i), {i}):
             raise ValueError(f"TMA cannot keep to the edge {test}")
         starts = [*outer, replace(rows, start=substitute(rows.start + left, {i: 0}) - FAR)]
-        offset = sum(tirx.convert(axis.start).astype("int64") * axis.stride for axis in starts).astype("uint64")
+        offset = sum(tirx.convert(axis.start).astype("int64") * axis.stride for axis in starts)
+        offset = tirx.convert(offset).astype("uint64")
         high, low = (offset >> T.uint64(34), (offset >> T.uint64(4)) & T.uint64(FAR - 1))
         spelled = [Axis(FAR, T.int64(step), digit.astype("int32")) for step, digit in ((2**34, high), (16, low))]
         return [*spelled, replace(rows, size=FAR, start=FAR - left), cols]

@@ -87,8 +87,9 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         for ahead, outgoing in ((True, 2), (False, 2), (False, 1))
         if cols <= most
     ]
-    short = (tile(64, cols, 4, stages, split=True) for cols, stages in ((most, 3), (64, 3), (32, 3)))
-    configs = {"long": first_fit(spec, card, *tiles), "short": first_fit(spec, card, *short)}
+    configs = attention.forward_configs(spec, card) | {"long": first_fit(spec, card, *tiles)}
+    if not spec.mask:  # a mask's rows for several heads are no box for TMA
+        configs["short"] = tile(64, 64, 4, 3, split=True)
     if narrow and not (spec.mask or spec.softcap or spec.formula):  # a third group has work while two take exponentials
         configs["tall"] = tile(192, 128, 12, 3, ahead=True, turns=True)
     return configs
