@@ -41,10 +41,10 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, attn_implementation="eager")
     print(f"{windows.numel()} tokens; float32, eager: {perplexity(model.to(device), windows):.2f}", flush=True)
     model.set_attn_implementation("tir_kernels")
+    print(f"float32, tir_kernels: {perplexity(model, windows):.2f}", flush=True)
     for name, scheme in SCHEMES.items():
-        print(
-            f"{name}: {perplexity(tk.quantize_model(copy.deepcopy(model).half(), **scheme), windows):.2f}", flush=True
-        )
+        quantized = tk.quantize_model(copy.deepcopy(model).half(), **scheme)
+        print(f"{name}: {perplexity(quantized, windows):.2f}", flush=True)
 
 
 if __name__ == "__main__":

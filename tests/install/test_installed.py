@@ -86,7 +86,8 @@ def shipped(from_wheel, tmp_path_factory):
     (home / "schedules.py").write_text("raise SystemExit('schedules.py of the user was imported')")
     variables = {"cwd": home, "PYTHONPATH": from_wheel, "CUDA_VISIBLE_DEVICES": ""}
     assert str(from_wheel) in run(sys.executable, "app.py", TIR_KERNELS_RECORD="needed.json", **variables)
-    run(sys.executable, "-m", "tir_kernels", "build", "--arch=cpu", "--list=needed.json", "--out=kernels", **variables)
+    build = "build", "--arch=cpu", "--list=needed.json", "--out=kernels", "--jobs=1"
+    run(sys.executable, "-m", "tir_kernels", *build, **variables)
     return home
 
 

@@ -58,7 +58,7 @@ def downloaded(auto, name, **options):
 def padded(device, side, lengths=(24, 9, 17)):
     """`side` is "left", "right", "middle" or None."""
     at, lengths = torch.arange(max(lengths)), torch.tensor(lengths)[:, None]
-    masks = {"left": at.flip(0) < lengths, "right": at < lengths, "middle": (at < lengths - 3) | (at > at[-4])}
+    masks = {"left": at.flip(0) < lengths, "right": at < lengths, "middle": (at < lengths - 3) | (at >= len(at) - 3)}
     mask = masks.get(side, torch.ones_like(masks["left"]))
     ids = torch.randint(3, 96, mask.shape) * mask
     return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}

@@ -9,7 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 import tir_kernels as tk
 from tests.integrations.block import Block, assert_close, gradients
-from tests.ops.inputs import F16, randn
 from tests.ops.marks import gpu_only, native
 from tests.ops.tolerance import assert_same
 from tests.programs import finish, python, start
@@ -80,7 +79,7 @@ def test_reduce_overhead_trains_with_replayed_graphs(device):
 @native
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpoint_draws_the_same_dropout_again(device, reentrant):
-    model, x = Block(dropout_p=0.5).to(device, F16), randn(device, 2, 20, 64, grad=True)
+    model, x = Block(dropout_p=0.5).to(device), torch.randn(2, 20, 64, device=device, requires_grad=True)
     results = []
     for forward in (model, lambda x: checkpoint(model, x, use_reentrant=reentrant)):
         torch.manual_seed(1)

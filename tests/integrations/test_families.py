@@ -120,6 +120,18 @@ def test_a_users_own_mask_is_the_whole_rule(device):
 
 
 @torch.no_grad()
+def test_t5s_position_bias_beside_padding(device):
+    tk.register_transformers()
+    sizes, logits = {"vocab_size": 96, "d_model": 128, "d_ff": 192, "num_layers": 1, "num_heads": 2}, []
+    batch = padded(device, "right")
+    for kind in ("tir_kernels", "eager"):
+        torch.manual_seed(0)
+        model = transformers.AutoModelForSeq2SeqLM.from_config(transformers.T5Config(**sizes), attn_implementation=kind)
+        logits.append(model.to(device).eval()(**batch, decoder_input_ids=batch["input_ids"][:, :5]).logits)
+    assert_close(*logits)
+
+
+@torch.no_grad()
 def test_compiles_as_one_graph_that_keeps_the_band(device):
     model, graphs = small("mistral", device, num_hidden_layers=1), []
     compiled = torch.compile(switched(model), fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)

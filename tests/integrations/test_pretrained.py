@@ -51,6 +51,7 @@ def test_greedy_generation(device, name):
         assert torch.equal(ours.generate(**batch, **options, cache_implementation=cache), expected)
 
 
+@slow
 def test_t5_with_its_learnt_position_bias(device):
     name = "google-t5/t5-small"
     models, batch = pair("AutoModelForSeq2SeqLM", name, device), encoded(name, device, "right")
