@@ -32,9 +32,11 @@ def work(rows: int) -> None:
 
 
 def is_compiling(pid: int | None) -> bool:
+    """Whether it is at `work`, and not still importing libraries that ask gcc for their paths."""
     try:
-        return any(child.name() in COMPILERS for child in psutil.Process(pid).children())
-    except psutil.NoSuchProcess:
+        process = psutil.Process(pid)
+        return os.getpgid(process.pid) == pid and any(child.name() in COMPILERS for child in process.children())
+    except (ProcessLookupError, psutil.NoSuchProcess):
         return False
 
 

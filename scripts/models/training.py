@@ -42,6 +42,7 @@ def main() -> None:
         optimizer.step()
         return model.model.layers[0].self_attn.q_proj.weight.grad
 
+    distances = []
     for side, mask in (("right", right), ("left", right.flip(1))):
         steps = {name: partial(step, name, mask) for name in ("sdpa", "tir_kernels")}
         steps["tir_kernels, as one masked call"] = partial(step, "tir_kernels", mask, 2**62)
@@ -54,8 +55,9 @@ def main() -> None:
                 f"a gradient differs by {apart:.2%}",
                 flush=True,
             )
-            if not apart < 0.1:
-                raise SystemExit("the gradients differ by more than rounding")
+            distances.append(apart)
+    if not all(apart < 0.1 for apart in distances):
+        raise SystemExit("the gradients differ by more than rounding")
 
 
 if __name__ == "__main__":
