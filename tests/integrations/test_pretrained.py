@@ -42,7 +42,8 @@ def test_logits_of_padded_batches(device, auto, name):
         assert_close(*(model(**batch).logits[batch.attention_mask.bool()] for model in models))
 
 
-@pytest.mark.parametrize("name", [GPT2, pytest.param(SMOL, marks=slow)])
+@slow
+@pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_greedy_generation(device, name):
     (ours, eager), batch = pair("AutoModelForCausalLM", name, device), encoded(name, device, "left")
     options = {"max_new_tokens": 6, "do_sample": False, "pad_token_id": 0, "disable_compile": True}

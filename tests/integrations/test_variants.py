@@ -33,7 +33,12 @@ def assert_as_mask(variant, values, bias, inputs, **options):
 
 
 @pytest.mark.parametrize(
-    ("L", "S", "causal"), [(70, 139, "bottom_right"), (139, 70, "top_left"), (2, 1100, "bottom_right")]
+    ("L", "S", "causal"),
+    [
+        (70, 139, "bottom_right"),
+        (139, 70, "top_left"),
+        pytest.param(2, 1100, "bottom_right", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_alibi_forward_and_backward(device, L, S, causal):
     slopes = torch.tensor([0.5, 0.125, 0.03, 0.001], device=device)
