@@ -24,7 +24,7 @@ def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
             sch.annotate(copy_in(sch, name, warps, alignment), marks.SPREAD, 1)
     others = named(sch, MAP, FOLD, STORE)
     for name in named(sch, PRODUCT):
-        multiply(sch, name, warps, spec.tf32, prefetch=True)
+        multiply(sch, name, warps, spec.tf32, prefetch=spec.dtype != "float32")  # float32 needs the registers
     if config.slices > 1:
         others = [name for name in others if name not in OUTPUT]
         sum_through_shared(sch, warps)

@@ -72,7 +72,8 @@ def multiply(
     i, rows = sch.split(i, [None, 16])
     j, halves, cols = sch.split(j, [None, 1 if thin else 2, 8])
     k, pairs, depth = sch.split(k, [None, 2 if thin else left.step // 16 if left else 1, 16])
-    sch.reorder(k, j, pairs, i, halves, rows, cols, depth)
+    # Prefetched fragments are all at hand, so the larger operand can stay in the reuse cache for a whole row.
+    sch.reorder(k, *((pairs, i, j) if prefetch else (j, pairs, i)), halves, rows, cols, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
     operands, loads = find(sch.get(block).body.value, TensorLoad)[1:], []
     for index, order, place in ((1, "a", k), (2, "thin" if thin else "b", k if prefetch else j)):

@@ -4,7 +4,6 @@ from tvm.s_tir import Schedule
 
 from tir_kernels.definitions.blocks import ADD, FOLD, MAP, PRODUCT, SELDOM, STORE
 from tir_kernels.lowering import marks
-from tir_kernels.schedules.memory import copy_in
 from tir_kernels.schedules.roles import named, place_buffers
 from tir_kernels.schedules.sm80 import steps
 from tir_kernels.schedules.sm80.attention import pass_score_gradients
@@ -20,11 +19,8 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     """The product with V lags: it is issued behind the next step's with K, and runs beside that step's softmax."""
     warps = Warps(config.warps, grouped=True)
     launch(sch, config.group, over=2, reverse=True)
-    place_buffers(sch, shared=[] if config.split else steps.results(sch))
-    load_by_tma(sch, config.stages, held=1 + config.ahead, but=["q"] * config.split)
-    if config.split:  # the rows of several heads are no box
-        copy_in(sch, "q", warps)
-        steps.hold(sch, "keys", "q", warps)
+    place_buffers(sch, shared=steps.results(sch))
+    load_by_tma(sch, config.stages, held=1 + config.ahead)
     others = named(sch, MAP, SELDOM, FOLD, STORE)
     products = multiply_all(sch, named(sch, PRODUCT), warps)
     elementwise(sch, others, warps, config.outgoing)

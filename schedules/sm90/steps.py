@@ -1,7 +1,7 @@
 """Steps on TMA and wgmma. Work on fragments is as for sm_80, since the two kinds of product hold them alike."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
@@ -19,9 +19,9 @@ from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_
 PANEL = 64  # 16-bit columns in a line of memory
 
 
-def load_by_tma(sch: Schedule, stages: int, held: int = 1, but: Collection[str] = ()) -> None:
+def load_by_tma(sch: Schedule, stages: int, held: int = 1) -> None:
     """Loads in a scan get `stages` slots, and those before it `held`."""
-    for name in (name for name in named(sch, LOAD) if name not in but):
+    for name in named(sch, LOAD):
         nest = sch.get_loops(name)[0]
         outside = name in {sch.get(block).name_hint for block in sch.get_child_blocks(sch.get_sblock("tile"))}
         sch.annotate(nest, marks.RING, held if outside else stages)

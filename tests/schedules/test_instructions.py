@@ -24,7 +24,8 @@ SPECS = [
     ),
 ]
 OPERATORS = {spec.operator for spec in SPECS}
-# A few registers of these spill in their sm_80 kernels. `pytest -rx` gives the bytes.
+# A few registers of these spill in their sm_80 kernels, whose tiles still beat the smaller ones that do not spill.
+# `pytest -rx` gives the bytes.
 SPILLING = {Attention("bfloat16", 128, 128), AttentionBackward("float16"), AttentionBackward("bfloat16", 128, 128)}
 
 

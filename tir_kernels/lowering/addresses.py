@@ -8,7 +8,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Bind, Buffer, BufferStore, Evaluate, For, ForKind, IfThenElse, Stmt
 
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.invariants import invariant
+from tir_kernels.lowering.invariants import invariant, opaque
 from tir_kernels.lowering.ir import (
     Access,
     Moves,
@@ -33,11 +33,6 @@ from tir_kernels.lowering.launch import Launch
 ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, int distance, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(distance), "l"(address));
   return address;
-}
-"""
-WHOLE = """__forceinline__ __device__ int64_t whole(int64_t value) {
-  asm("" : "+l"(value));
-  return value;
 }
 """
 
@@ -103,7 +98,7 @@ def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
     """For the scalar accesses that remain.
 
     Under a guard, nvcc would work out each one's whole offset. So the share that neighbours have in common is bound
-    ahead of the guard, in a form that nvcc can merge but not take apart.
+    ahead of the guard.
     """
     addresses, tensors = Addresses(body, launch), [buffer for buffer in buffers(body, "global") if buffer.strides]
     views = {buffer: like(buffer, [T.int64(2**62)]) for buffer in tensors}
@@ -112,8 +107,11 @@ def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
         buffer, common = buffer_of(access), Var("common", "int64")
         parts = (partition(addresses.simplify(index), addresses.is_constant) for index in access.indices)
         constants, rest = zip(*parts, strict=True)
-        value = T.cuda.func_call("whole", offset(buffer, rest), source_code=WHOLE, return_type="int64")
-        return common, value, {buffer: (views[buffer], lambda at: [common + offset(buffer, constants)])}
+        return (
+            common,
+            opaque(offset(buffer, rest)),
+            {buffer: (views[buffer], lambda at: [common + offset(buffer, constants)])},
+        )
 
     def guarded_load(call: Call) -> Expr:
         if not (is_call(call, "if_then_else") and getattr(call.args[1], "source", None) in views):

@@ -20,7 +20,19 @@ HIDE = """__forceinline__ __device__ {0}_t hide_{0}({0}_t value) {{
   return value;
 }}
 """
-CONSTRAINTS = {"int32": "r", "uint64": "l"}
+OPAQUE = """__forceinline__ __device__ {0}_t opaque_{0}({0}_t value) {{
+  asm("" : "+{1}"(value));
+  return value;
+}}
+"""
+CONSTRAINTS = {"int32": "r", "int64": "l", "uint64": "l"}
+
+
+def opaque(value: Expr) -> Expr:
+    """nvcc may merge and move this value, but cannot take it apart."""
+    dtype = str(value.ty.dtype)
+    source = OPAQUE.format(dtype, CONSTRAINTS[dtype])
+    return T.cuda.func_call(f"opaque_{dtype}", value, source_code=source, return_type=dtype)
 
 
 def invariant(value: Expr) -> Expr:

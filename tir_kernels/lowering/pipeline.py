@@ -14,6 +14,7 @@ from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.intrinsics.warp import SHARED
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.barriers import barrier, commit, wait
+from tir_kernels.lowering.invariants import opaque
 from tir_kernels.lowering.ir import (
     buffers,
     like,
@@ -71,6 +72,8 @@ class Loop:
     def at(self, stmts: Sequence[Stmt], index: Expr | int) -> list[Stmt]:
         """The statements as of iteration `index`, on its slot of each ring."""
         slot = tirx.truncmod(unsigned(index), unsigned(self.stages)).astype("int32")
+        if self.stages.bit_count() == 1 and any(mark(stmt, marks.STEPS) for stmt in self.body):
+            slot = opaque(slot)  # or nvcc turns each address's constant into an `or`, which no instruction absorbs
         moves = {tile: (ring, lambda at: [slot, *at]) for tile, ring in self.rings.items()}
         return [reindex(substitute(stmt, {self.now: index}), moves) for stmt in stmts]
 
@@ -161,7 +164,9 @@ class Pipeline(Loop):
         prologue += [*self.issue(self.first, lead), wait(lead - 1), self.meet(), *self.at(self.carried, 0)]
         body: list[Stmt] = []
         for n, step in enumerate(self.steps[: self.cut]):
-            body += [*self.issue(self.before.get(n, []), now + lead), *self.at(step, now)]
+            ahead = sum(bool(mark(stmt, marks.PREFETCH)) for stmt in step)  # ptxas lets no load pass a copy
+            copies = self.issue(self.before.get(n, []), now + lead)
+            body += [*self.at(step[:ahead], now), *copies, *self.at(step[ahead:], now)]
         body += [*self.issue(self.last, now + lead), commit(), wait(lead - 1), self.meet()]
         body += [*self.at(self.carried, now + 1), *self.issue(self.first, now + 1 + lead)]
         body += [stmt for step in self.steps[self.cut :] for stmt in self.at(step, now)]

@@ -34,7 +34,6 @@ class AttentionConfig(TensorCoreConfig):
     stream_q: bool = False  # with `chunk`: Q is loaded again for each block of keys
     staged: bool = False  # each step is summed apart, then added
     ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
-    turns: bool = False  # if specialized: the groups of warps multiply in turn
 
     def shared_bytes(self, spec: "AttentionFeatures") -> int:
         item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols
@@ -43,9 +42,7 @@ class AttentionConfig(TensorCoreConfig):
             return (q + 2 * self.stages * self.cols * self.chunk) * item + mask
         stage = self.cols * (spec.head_dim + spec.value_dim) * item + mask
         if self.specialized:
-            return self.specialized_bytes(
-                0 if self.split else self.warps, (1 + self.ahead) * q * item, self.stages * stage
-            )
+            return self.specialized_bytes(self.warps, (1 + self.ahead) * q * item, self.stages * stage)
         return max(q * item + self.stages * stage, 0 if self.split else self.rows * spec.value_dim * item)
 
 

@@ -38,6 +38,7 @@ class GemmConfig(TensorCoreConfig):
             factors = spans * (BYTES[spec.scale_dtype] + spec.zero_points)
             stage = self.rows * self.depth * item + self.cols * self.depth * spec.bits // 8
             if self.specialized:
+                sums = sums if self.slices > 1 else self.rows * self.cols * item
                 small = [slots * max(spans * self.cols * size, 128) for size in (BYTES[spec.scale_dtype], 1)]
                 return self.specialized_bytes(0, slots * stage, sums, *small[: 1 + spec.zero_points])
             stage += self.cols * factors

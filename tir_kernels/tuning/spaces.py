@@ -88,12 +88,12 @@ def hopper_gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
 
 
 def hopper_quantized_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
-    return config.cols == 16 * config.warp_cols and in_groups(config, spec)
+    return (
+        config.cols == 16 * config.warp_cols and in_groups(config, spec) and (config.threads > 128 or not config.turns)
+    )
 
 
 def hopper_forward_rule(config: AttentionConfig, spec: Attention) -> bool:
-    if config.split and (config.warps > 4 or config.ahead or config.outgoing > 1 or config.group != 8):
-        return False
     return config.rows == 16 * config.warps and in_groups(config, spec) and (config.warps > 4 or not config.turns)
 
 
@@ -173,6 +173,7 @@ SPACES = {
             "warp_cols": (4, 8, 16),
             "slices": (1, 2, 4),
             "stages": (2, 3, 4, 6),
+            "turns": EITHER,
         },
         hopper_quantized_rule,
     ),
@@ -181,7 +182,7 @@ SPACES = {
             "rows": (64, 128, 192),
             "cols": (64, 96, 128, 192),
             "warps": (4, 8, 12),
-            "stages": (2, 3, 4, 6),
+            "stages": (2, 3, 4),
             "ahead": EITHER,
             "turns": EITHER,
             "outgoing": (1, 2),

@@ -52,11 +52,10 @@ def forward_regime(spec: Attention, sizes: tuple[int, ...], card: Card) -> str:
 
 
 def key_parts(config: AttentionConfig, sizes: tuple[int, ...], card: Card) -> int:
-    """Into how many parts the keys are split: enough to fill the card, each with some steps to do."""
+    """Into how many parts the keys are split: enough for four blocks a multiprocessor, each with some steps to do."""
     B, H, Hkv, L, S = sizes
     tiles = B * Hkv * cover(L * (H // Hkv), config.rows)
-    together = 1 if config.specialized else 4
-    return max(1, min(together * card.multiprocessors // tiles, cover(S, 256)))
+    return max(1, min(4 * card.multiprocessors // tiles, cover(S, 256)))
 
 
 def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:

@@ -26,7 +26,7 @@ GEMM_TILES = {
     "small": (Tile(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
 }
 QUANTIZED_TILES = {
-    "128 rows": (Tile(128, 128, 128, 1, 8), 24.5),
+    "128 rows": (Tile(128, 128, 128, 1, 8, stages=4, turns=True), 24.5),
     "64 rows": (Tile(64, 128, 128, 1, 8, slices=2), 15.5),
     "32 rows": (Tile(32, 64, 128, 1, 4, slices=4), 6.3),
     "16 rows": (Tile(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
@@ -62,7 +62,10 @@ def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig
     streaming = products.quantized_configs(spec, card)
     configs = {name: streaming[name] for name in ("8 rows, narrow", "8 rows, wide", "16 rows, narrow")}
     for name, (tile, _) in QUANTIZED_TILES.items():
-        configs[name] = first_fit(spec, card, *(replace(tile, stages=n) for n in range(tile.stages, 1, -1)))
+        turns = tile.turns and (spec.group_size or tile.depth) >= tile.depth  # a turn is for one product
+        configs[name] = first_fit(
+            spec, card, *(replace(tile, stages=n, turns=turns) for n in range(tile.stages, 1, -1))
+        )
     return configs
 
 
@@ -88,8 +91,6 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         if cols <= most
     ]
     configs = attention.forward_configs(spec, card) | {"long": first_fit(spec, card, *tiles)}
-    if not spec.mask:  # a mask's rows for several heads are no box for TMA
-        configs["short"] = tile(64, 64, 4, 3, split=True)
     if narrow and not (spec.mask or spec.softcap or spec.formula):  # a third group has work while two take exponentials
         configs["tall"] = tile(192, 128, 12, 3, ahead=True, turns=True)
     return configs
@@ -99,7 +100,7 @@ def forward_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
     B, H, _, L, _ = sizes
     tall, long = (cover(B * H * cover(L, rows), card.multiprocessors) * rows for rows in (192, 128))
     older = attention.forward_regime(spec, sizes, card)
-    return "tall" if older == "long" and tall < 1.1 * long else older
+    return "tall" if older == "long" and tall < 1.25 * long else older
 
 
 def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:

@@ -25,7 +25,7 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
         medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
         return {"medium": medium, "deep": replace(medium, split=True)}
     if spec.dtype == "float32":
-        large = [GemmConfig(128, 128, 32, 2, 4, stages=3)]
+        large = [GemmConfig(128, 128, 16, 2, 2, stages=4)]
     else:
         large = [GemmConfig(128, 128, 64, 2, 2, stages=3), GemmConfig(128, 128, 32, 2, 2, stages=4)]
     return {
