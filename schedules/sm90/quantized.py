@@ -3,7 +3,6 @@
 from tvm.s_tir import Schedule
 
 from tir_kernels.definitions.blocks import FOLD, MAP, PRODUCT, STORE
-from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_out
 from tir_kernels.schedules.roles import named, place_buffers
 from tir_kernels.schedules.sm80.gemm import OUTPUT, sum_through_shared
@@ -31,7 +30,6 @@ def schedule(sch: Schedule, spec: QuantizedMatmul, config: GemmConfig) -> None:
         transpose_through_shared(sch, warps)
     else:
         sum_through_shared(sch, warps, transposed=True)
-    sch.annotate(sch.get_loops("depth")[-1], marks.TURNS, int(config.turns))
 
 
 def transpose_through_shared(sch: Schedule, warps: Warps) -> None:

@@ -5,9 +5,11 @@ import tir_kernels as tk
 from tests.programs import python
 from tests.simulator import forced, simulated
 from tir_kernels import runtime
-from tir_kernels.runtime import settings
+from tir_kernels.compiler.store import Store
+from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.runtime import choice, settings
 from tir_kernels.runtime.targets import arch_for
-from tir_kernels.specs import CARDS, CPU, Card, GemmConfig
+from tir_kernels.specs import CARDS, CPU, Attention, Card, Gemm, GemmConfig
 
 
 def test_warm_call_neither_chooses_nor_loads(device, monkeypatch):
@@ -70,3 +72,30 @@ graph.replay()
 print(y.unique().tolist())
 """
     assert python("-c", program).splitlines()[-1] == "[64.0]"
+
+
+def test_hopper_takes_its_own_kernels_only_where_it_has_them():
+    def chosen(spec, *sizes):
+        kernel = choice.choose(spec, sizes, CARDS["H100"], "sm_90a")
+        return kernel.arch, kernel.config.specialized
+
+    assert chosen(Gemm("float16"), 1, 4096, 4096, 4096) == ("sm_90a", True)
+    assert chosen(Gemm("float16", a_alignment=2), 1, 4097, 4097, 4097) == ("sm_90a", True)
+    assert chosen(Gemm("float16"), 1, 16, 4096, 4096) == ("sm_90a", False)
+    assert chosen(Gemm("float32"), 1, 4096, 4096, 4096) == ("sm_80", False)
+    assert chosen(Attention("bfloat16", mask="bool"), 4, 16, 16, 4096, 4096) == ("sm_90a", True)
+    assert chosen(Attention("bfloat16", dropout=True), 4, 16, 16, 4096, 4096) == ("sm_80", False)
+
+
+def test_hopper_that_cannot_compile_runs_the_built_sm_80_kernel(cold, tmp_path, monkeypatch, caplog):
+    spec, sizes, cpu = Gemm("float16"), (1, 4096, 4096, 4096), torch.device("cpu")
+    older = choice.choose(spec, sizes, CARDS["H200"], "sm_80")
+    monkeypatch.setenv("TIR_KERNELS_PATH", str(tmp_path))
+    monkeypatch.setenv("TIR_KERNELS_JIT", "0")
+    monkeypatch.setattr("tvm_ffi.load_module", lambda path: {"main": path})
+    with runtime.using(runtime.Target(CARDS["H200"], "sm_90a")):
+        with pytest.raises(BuildError, match="--arch sm_90a"):
+            runtime.select(spec, sizes, cpu)
+        Store(tmp_path).write(older, ".so", b"")
+        assert {runtime.select(spec, (n, *sizes[1:]), cpu).kernel for n in (1, 2)} == {older}
+    assert len(caplog.records) == 1 and "Using sm_80 kernels" in caplog.text and "--arch sm_90a" in caplog.text

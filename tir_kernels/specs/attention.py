@@ -34,6 +34,7 @@ class AttentionConfig(TensorCoreConfig):
     stream_q: bool = False  # with `chunk`: Q is loaded again for each block of keys
     staged: bool = False  # each step is summed apart, then added
     ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
+    turns: bool = False  # if specialized: the groups of warps multiply in turn
 
     def shared_bytes(self, spec: "AttentionFeatures") -> int:
         item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols

@@ -29,7 +29,6 @@ class Config(Record):
 class TensorCoreConfig(Config):
     specialized: bool = False  # sm_90a: a producer loads by TMA, and groups of four warps multiply by wgmma
     outgoing: int = 1  # if specialized: how many panels of its result a warp may have on their way out
-    turns: bool = False  # if specialized: the groups of warps multiply in turn
 
     def specialized_bytes(self, warps: int, *tiles: int) -> int:
         """Each tile starts at a multiple of 1 KiB, and the barriers take one."""

@@ -88,9 +88,7 @@ def hopper_gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
 
 
 def hopper_quantized_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
-    return (
-        config.cols == 16 * config.warp_cols and in_groups(config, spec) and (config.threads > 128 or not config.turns)
-    )
+    return config.cols == 16 * config.warp_cols and in_groups(config, spec)
 
 
 def hopper_forward_rule(config: AttentionConfig, spec: Attention) -> bool:
@@ -173,7 +171,6 @@ SPACES = {
             "warp_cols": (4, 8, 16),
             "slices": (1, 2, 4),
             "stages": (2, 3, 4, 6),
-            "turns": EITHER,
         },
         hopper_quantized_rule,
     ),

@@ -26,7 +26,7 @@ GEMM_TILES = {
     "small": (Tile(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
 }
 QUANTIZED_TILES = {
-    "128 rows": (Tile(128, 128, 128, 1, 8, stages=4, turns=True), 24.5),
+    "128 rows": (Tile(128, 128, 128, 1, 8, stages=4), 24.5),
     "64 rows": (Tile(64, 128, 128, 1, 8, slices=2), 15.5),
     "32 rows": (Tile(32, 64, 128, 1, 4, slices=4), 6.3),
     "16 rows": (Tile(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
@@ -62,10 +62,7 @@ def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig
     streaming = products.quantized_configs(spec, card)
     configs = {name: streaming[name] for name in ("8 rows, narrow", "8 rows, wide", "16 rows, narrow")}
     for name, (tile, _) in QUANTIZED_TILES.items():
-        turns = tile.turns and (spec.group_size or tile.depth) >= tile.depth  # a turn is for one product
-        configs[name] = first_fit(
-            spec, card, *(replace(tile, stages=n, turns=turns) for n in range(tile.stages, 1, -1))
-        )
+        configs[name] = first_fit(spec, card, *(replace(tile, stages=n) for n in range(tile.stages, 1, -1)))
     return configs
 
 

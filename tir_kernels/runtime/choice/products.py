@@ -24,13 +24,9 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
     if spec.a_dtype or spec.b_dtype or min(spec.a_alignment, spec.b_alignment) < 4:
         medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
         return {"medium": medium, "deep": replace(medium, split=True)}
-    if spec.dtype == "float32":
-        large = [GemmConfig(128, 128, 16, 2, 2, stages=4)]
-    else:
-        large = [GemmConfig(128, 128, 64, 2, 2, stages=3), GemmConfig(128, 128, 32, 2, 2, stages=4)]
     return {
         "medium": GemmConfig(64, 128 if line == 64 else 64, line, 2, 2, stages=4),
-        "large": first_fit(spec, card, *large, together=2),
+        "large": GemmConfig(128, 128, line // 2, 2, 2, stages=4),
         "skinny": first_fit(spec, card, *(GemmConfig(16, 32, line, slices=4, stages=n) for n in (4, 3))),
         "deep": GemmConfig(64, 64, line, 2, 2, stages=4, split=True),
     }
