@@ -75,8 +75,10 @@ def linear(mesh):
 
     agrees(mesh, tk.linear, inputs(), [WHOLE, Shard(0), Shard(0)], Shard(2))
     agrees(mesh, tk.linear, inputs(), [Shard(2), Shard(1), WHOLE], Partial())
-    agrees(mesh, tk.linear, inputs(), [Shard(1), WHOLE, WHOLE], Shard(1))
+    if torch.__version__ >= "2.13":  # the weight's gradient flattens a sharded sequence, which 2.11's DTensor refuses
+        agrees(mesh, tk.linear, inputs(), [Shard(1), WHOLE, WHOLE], Shard(1))
     x, weight, bias = inputs()
+    agrees(mesh, tk.linear, [x.flatten(0, 1).clone(), weight.clone(), bias.clone()], [Shard(0), WHOLE, WHOLE], Shard(0))
     sharded = [distribute_tensor(t, mesh, [p]) for t, p in ((x, Shard(2)), (weight, Shard(1)), (bias, WHOLE))]
     for activation in (None, "relu"):  # fused, which a partial sum must not be
         function = partial(tk.linear, activation=activation)
