@@ -52,7 +52,9 @@ if [[ -n $record ]]; then
   lists+=(--list "$out/list.json")
 fi
 if [[ ${#lists[@]} -gt 0 ]]; then
-  python -m tir_kernels build --emit-only --out "$out/kernels" "${lists[@]}"
+  for arch in sm_80 sm_90a; do
+    python -m tir_kernels build --arch "$arch" --emit-only --out "$out/kernels" "${lists[@]}"
+  done
 fi
 
 cp scripts/unpack.sh "$out/setup.sh"

@@ -10,7 +10,7 @@ from tir_kernels.cli import app, build
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.store import Store
 from tir_kernels.runtime.choice import family
-from tir_kernels.specs import CARDS, Attention, Gemm, Merge
+from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, Merge, QueryGradient
 
 SMALL = '--spec={"operator": "merge", "dtype": "float16"}'
 
@@ -98,3 +98,9 @@ def test_manifest_of_a_later_release_is_left_alone(tmp_path):
     (tmp_path / "manifest.json").write_text(text)
     assert "upgrade tir-kernels" in run("--out", tmp_path, SMALL, status=1)
     assert (tmp_path / "manifest.json").read_text() == text
+
+
+def test_list_from_training_on_the_cpu_gives_a_gpu_its_fused_backward(planned):
+    rows = [{"operator": "attention_backward", "dtype": "float16", "gradients": side} for side in ("q", "kv")]
+    specs = {kernel.spec for kernel in planned(*(f"--spec={json.dumps(row)}" for row in rows))}
+    assert specs >= {AttentionBackward("float16"), QueryGradient("float16")}

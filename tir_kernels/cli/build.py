@@ -1,7 +1,7 @@
 """`tir-kernels build`."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +18,7 @@ from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.runtime import Target, records
-from tir_kernels.specs import CARDS, CPU, Card, Kernel, Spec
+from tir_kernels.specs import CARDS, CPU, AttentionBackward, Card, Kernel, QueryGradient, Spec
 from tir_kernels.specs.attention import HEAD_DIMS
 
 COMMON_OPERATORS = ["gemm", "attention", "quantized_matmul"]
@@ -85,6 +85,15 @@ def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
     return specs
 
 
+def _with_fused_gradients(specs: list[Spec]) -> list[Spec]:
+    """Where a run on the CPU took two kernels for attention's three gradients, a GPU takes one, and one more for dq."""
+    fused: list[Spec] = []
+    for spec in specs:
+        if isinstance(spec, AttentionBackward) and spec.gradients == "kv" and replace(spec, gradients="q") in specs:
+            fused += [replace(spec, gradients="qkv"), QueryGradient(spec.dtype)]
+    return [*specs, *fused]
+
+
 def _families(specs: list[Spec], cards: list[Card], arch: str) -> list[Kernel]:
     kernels: list[Kernel] = []
     for spec in specs:
@@ -142,7 +151,8 @@ def build(
                 raise ValueError(f"{out} holds no such kernels of this release: emit them again with --emit-only")
         else:
             if lists or spec:
-                specs = list(filter(only.admits, _given_specs(lists or [], spec or [])))
+                specs = _given_specs(lists or [], spec or [])
+                specs = list(filter(only.admits, specs if arch == "cpu" else _with_fused_gradients(specs)))
             else:
                 specs = only.common_specs(Target(cards[0], arch))
             if not specs:

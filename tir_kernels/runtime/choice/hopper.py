@@ -1,4 +1,4 @@
-"""Configs for sm_90a. A spec that has none here takes its sm_80 kernels, as does a regime that is left out."""
+"""Configs for sm_90a. A spec that has none here takes its sm_80 kernels."""
 
 from dataclasses import replace
 from functools import partial
