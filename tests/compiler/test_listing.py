@@ -6,6 +6,7 @@ import pytest
 
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.specs import Attention, Gemm, GemmConfig, Kernel, QuantizedMatmul, Spec
+from tir_kernels.specs.attention import HEAD_DIMS
 
 # As the first release wrote it. This text must stay readable.
 VERSION_1 = """{
@@ -54,6 +55,8 @@ def test_every_operator_survives_writing(tmp_path):
         ('"head_dim": 128', '"head_dim": "128"', "must be a whole number"),
         ('"head_dim": 128', '"head_dim": -1', "must be from 0"),
         ("true", "1", "must be true or false"),
+        ('"head_dim": 128', '"head_dim": 80', "must be one of 32, 64, 96, 128"),
+        ('"bias"', '"none"', "must be one of bias, source, null"),
     ],
 )
 def test_bad_list_is_refused_by_its_cause(old, new, message, tmp_path):
@@ -63,10 +66,10 @@ def test_bad_list_is_refused_by_its_cause(old, new, message, tmp_path):
 
 
 def test_concurrent_writers_lose_no_spec(tmp_path):
-    specs = [Attention("float16", head_dim=dim) for dim in range(1, 25)]
+    specs = [Attention("float16", head, value) for head in HEAD_DIMS[:3] for value in HEAD_DIMS]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(listing.add_spec, [tmp_path / "list"] * 48, specs * 2))
-    assert sorted(listing.read_specs(tmp_path / "list"), key=lambda spec: spec.head_dim) == specs
+    assert set(listing.read_specs(tmp_path / "list")) == set(specs)
 
 
 def test_manifest_keeps_specs_whose_configs_no_longer_exist(tmp_path):

@@ -1,5 +1,6 @@
 """`attention`: its shapes, dtypes and options, each forward and backward."""
 
+import numpy
 import pytest
 import torch
 
@@ -92,7 +93,7 @@ def test_softcap_with_sinks(device):
 
 
 @native
-@pytest.mark.parametrize(("softcap", "scale"), [(0.5, None), (50.0, None), (5.0, -4.0)])
+@pytest.mark.parametrize(("softcap", "scale"), [(0.5, None), (50.0, None), (5.0, -4.0), (1e4, None)])
 def test_softcap_comes_after_the_scale_and_before_the_mask(device, softcap, scale):
     mask = randn(device, 70, 139, scale=3)
     assert_attention(*qkv(device), softcap=softcap, scale=scale, mask=mask)
@@ -240,3 +241,21 @@ def test_nan_stays_in_its_own_row_or_head(device):
     q[0, 0, 5, 7] = k[0, 1, 100, 3] = torch.nan
     output, _ = assert_attention(q, k, v)
     assert output[0].isnan().all(-1).sum(-1).tolist() == [1, 70, 0]
+
+
+@native
+def test_huge_softcap_costs_float32_no_accuracy(device):
+    assert_attention(*qkv(device, 70, 70, H=4, dtype=F32, grad=False), softcap=1e9)
+
+
+@native
+def test_numpys_scalars_serve_as_options(device):
+    inputs = qkv(device, grad=False)
+    actual = tk.attention(*inputs, scale=numpy.float32(0.25), window=(numpy.int64(3), 0))
+    assert torch.equal(actual, tk.attention(*inputs, scale=0.25, window=(3, 0)))
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", 1e39), ("softcap", 1e39), ("softcap", 1e-40)])
+def test_option_beyond_float32_is_refused(name, value):
+    with pytest.raises(ValueError, match=f"{name} is {value}; it must be".replace("+", r"\+")):
+        tk.attention(*qkv("cpu", grad=False), **{name: value})

@@ -117,3 +117,12 @@ def test_negative_or_unsorted_offsets_stay_in_bounds(device, bad):
     evaluate(tk.varlen_attention, [*inputs, bad, good, 60, 60], {})
     output, *_ = evaluate(tk.varlen_attention, [*inputs, good, bad, 60, 60], {}).values()
     assert output.isfinite().all()
+
+
+@native
+def test_sinks_are_the_lse_where_no_sequence_has_a_key(device):
+    query, key = (torch.ones(tokens, 2, 64, dtype=torch.float16, device=device) for tokens in (5, 1))
+    offsets = torch.tensor([[0, 2, 4], [0, 0, 0]], dtype=torch.int32, device=device)
+    sinks = torch.tensor([1.0, 2.0], device=device)
+    out, lse = tk.varlen_attention(query, key, key, *offsets, 2, 0, sinks=sinks, return_lse=True)
+    assert not out.any() and lse.tolist() == [[sink] * 4 + [-torch.inf] for sink in (1.0, 2.0)]

@@ -101,7 +101,7 @@ def around_backward(spec, config, device):
 
 def merge(spec, config, device):
     """Each 256 keys are a part."""
-    inputs = qkv(device, 3, 256 * config.parts + 11, 56, H=1, grad=False)
+    inputs = qkv(device, 3, 256 * config.parts + 11, 56, H=1, dtype=DTYPES[spec.dtype], grad=False)
     assert_matches(partial(tk.attention, return_lse=True), reference.attention, *inputs)
 
 

@@ -9,7 +9,9 @@ import tir_kernels as tk
 from tir_kernels import runtime
 from tir_kernels.cli import app
 from tir_kernels.compiler import listing, manifest
-from tir_kernels.runtime import choice, records, settings
+from tir_kernels.compiler.stages import emit_code
+from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.runtime import choice, modules, records, settings
 from tir_kernels.specs import CARDS, CPU, Card, Gemm, GemmConfig, Kernel, QuantizedMatmul
 
 CARD, SPEC, SIZES = Card("NVIDIA A100-SXM4-80GB", 80, 108), Gemm("float16"), (1, 700, 4096, 4096)
@@ -72,6 +74,9 @@ def test_users_record_comes_before_the_shipped_one(shipped):
         ('"depth": 32', '"depth": 256', "does not fit the shared memory"),
         ('"depth": 32', '"depth": "32"', "must be a whole number"),
         ('"depth": 32', '"depth": 32, "specialized": true', "for sm_80 is specialized"),
+        ('"depth": 32', '"depth": 48', "outside the search space"),
+        ('"depth": 32', '"depth": 32, "stages": 1', "outside the search space"),
+        ('"depth": 32', '"depth": 32, "cluster": 2', "outside the search space"),
         ("768", "700", "not a bucket"),
         (", 80, 108]", "]", "a record has a card"),
     ],
@@ -82,9 +87,15 @@ def test_record_that_no_longer_applies_is_skipped_with_a_warning(old, new, messa
         assert chosen() == choice.choose(SPEC, SIZES, CARD, "sm_80")
 
 
-def test_record_that_cannot_be_built_leaves_the_call_working():
-    x = torch.ones(3, 16, dtype=torch.float16)
-    add(settings.tuned_file(), Kernel(SPEC, GemmConfig(0, 64, 128), "cpu"), (1, 3, 3, 16), CPU)
+def test_record_that_cannot_be_built_leaves_the_call_working(monkeypatch):
+    def emit(kernel):
+        if kernel.config == config:
+            raise BuildError("cannot emit it")
+        return emit_code(kernel)
+
+    monkeypatch.setattr(modules, "emit_code", emit)
+    x, config = torch.ones(3, 16, dtype=torch.float16), GemmConfig(4, 64, 128, staged=True)
+    add(settings.tuned_file(), Kernel(SPEC, config, "cpu"), (1, 3, 3, 16), CPU)
     with pytest.warns(UserWarning, match="record 1 of .* is skipped: cannot emit"):
         assert tk.linear(x, x).eq(16).all()
 

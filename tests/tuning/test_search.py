@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tir_kernels.runtime.choice.geometry import features
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul
 from tir_kernels.tuning import search
-from tir_kernels.tuning.geometry import features
 from tir_kernels.tuning.tasks import plan
 
 CALLS = [

@@ -15,10 +15,23 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from filelock import FileLock
 
 from tir_kernels.compiler.store import replace_file
-from tir_kernels.specs import BYTES, Config, Spec
+from tir_kernels.specs import Config, Spec
+from tir_kernels.specs.attention import HEAD_DIMS
 
 VERSION = 1
 FLOATS = ("float16", "bfloat16", "float32")
+CHOICES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("dtype", "scale_dtype", "part_dtype"), FLOATS),
+    **dict.fromkeys(("a_dtype", "b_dtype"), (*FLOATS, None)),
+    **dict.fromkeys(("a_alignment", "b_alignment"), (2, 4, 8, 16)),
+    **dict.fromkeys(("head_dim", "value_dim"), HEAD_DIMS),
+    "layout": ("dense", "varlen", "cache", "paged"),
+    "mask": ("bool", *FLOATS, None),
+    "gradients": ("q", "k", "v", "kv", "qkv", "mask"),
+    "addend": ("bias", "source", None),
+    "bits": (4, 8),
+    "group_size": (32, 64, 128, 256, None),
+}
 KINDS = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
 
 Record = TypeVar("Record", bound=Spec | Config)
@@ -30,10 +43,8 @@ def _check(name: str, value: object, annotation: Any) -> None:
         accepted = " or ".join(KINDS[kind] for kind in kinds)
     elif isinstance(value, int) and not 0 <= value < 2**31:
         accepted = "from 0 to 2**31 - 1"
-    elif name == "dtype" and value not in FLOATS:
-        accepted = f"one of {', '.join(FLOATS)}"
-    elif name.endswith("_dtype") and value not in (*BYTES, None):
-        accepted = f"one of {', '.join(BYTES)}"
+    elif name in CHOICES and value not in CHOICES[name]:
+        accepted = f"one of {', '.join('null' if each is None else str(each) for each in CHOICES[name])}"
     elif isinstance(value, str) and not re.fullmatch(r"[a-z0-9_]+", value):
         accepted = "a word of lower-case letters, digits and underscores"
     else:

@@ -5,7 +5,8 @@ from tvm.ir import Call, Expr, Var
 from tvm.script import tirx as T
 from tvm.tirx import Stmt
 
-from tir_kernels.lowering.ir import is_call, rewrite
+from tir_kernels.definitions.attention.variant import ROUGH_TANH
+from tir_kernels.lowering.ir import is_call, is_extern, rewrite
 from tir_kernels.lowering.launch import Launch
 
 # exp2f would spend three more instructions on subnormal results. This has no side effect, so nvcc may move it.
@@ -37,6 +38,8 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
             return exp2(call.args[0])
         if is_call(call, "erf"):
             return erf(call.args[0])
+        if is_extern(call, ROUGH_TANH):
+            return tirx.call_pure_extern("float32", "__tanhf", call.args[1])
         if is_call(call, "log"):  # TVM's choice, __logf, is not accurate near 1
             return tirx.call_pure_extern("float32", "logf", call.args[0])
         return call

@@ -1,7 +1,7 @@
 """Checks of arguments. Each message names the argument, its value and what is accepted."""
 
-import math
 from collections.abc import Collection, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.bool)}
+LARGEST = 1e30  # of a factor, which the kernels hold as a float32 and scale further
 LONGEST = 2**29  # of any one dimension: sums and differences of positions then fit 32 bits
 
 
@@ -50,21 +51,22 @@ def common_shape(name: str, x: Tensor, leading: Sequence[int], others: Sequence[
 
 
 def number(name: str, x: Any) -> None:
-    if isinstance(x, bool) or not isinstance(x, int | float | torch.SymInt | torch.SymFloat):
+    if isinstance(x, bool) or not isinstance(x, int | float | torch.SymInt | torch.SymFloat | Real):
         raise TypeError(f"{name} is {x!r}; it must be a real number")
 
 
 def finite(name: str, x: Any) -> None:
     number(name, x)
-    if not -math.inf < x < math.inf:
-        raise ValueError(f"{name} is {x}; it must be finite")
+    if not -LARGEST <= x <= LARGEST:
+        raise ValueError(f"{name} is {x}; it must be finite, and within {LARGEST} of 0")
 
 
-def natural(name: str, x: Any) -> None:
-    if isinstance(x, bool) or not isinstance(x, int | torch.SymInt):
+def natural(name: str, x: Any) -> Any:
+    if isinstance(x, bool) or not isinstance(x, int | torch.SymInt | Integral):
         raise TypeError(f"{name} is {x!r}; it must be an integer")
     if x < 0:
         raise ValueError(f"{name} is {x}; it must be 0 or more")
+    return x if isinstance(x, int | torch.SymInt) else int(x)
 
 
 def choice(name: str, x: Any, options: Sequence[str | None]) -> None:

@@ -16,6 +16,7 @@ from filelock import FileLock
 from tir_kernels.compiler import listing
 from tir_kernels.compiler.store import PACKAGE, replace_file
 from tir_kernels.runtime import choice, settings
+from tir_kernels.runtime.choice.spaces import space_of
 from tir_kernels.specs import CPU, Card, Kernel, Spec
 
 VERSION = 1
@@ -84,12 +85,14 @@ def _parse(row: Any, origin: str) -> Record:
     if not all(type(size) is int for size in sizes) or bucket(tuple(sizes)) != tuple(sizes):
         raise ValueError(f"{json.dumps(sizes)} is not a bucket")
     config: Any = listing.record_from_json(spec.config_type, row["config"])
-    usual = [each.config for each in choice.family(spec, card, arch) if each.spec == spec]
+    usual = [each for each in choice.family(spec, card, arch) if each.spec == spec]
     for way in ("split", "specialized"):  # these ask something of the operator and of its operands
-        if getattr(config, way, False) and not any(getattr(each, way, False) for each in usual):
+        if getattr(config, way, False) and not any(getattr(each.config, way, False) for each in usual):
             raise ValueError(f"no kernel of {spec} for {arch} is {way}")
     if card != CPU and hasattr(config, "shared_bytes") and config.shared_bytes(spec) > card.shared_bytes:
         raise ValueError(f"{config} does not fit the shared memory of {card.name}")
+    if not any(config == each.config or ((space := space_of(each)) and space.holds(config, each)) for each in usual):
+        raise ValueError(f"{config} is outside the search space, where a schedule may be wrong")
     return Record(card, Kernel(spec, config, arch), tuple(sizes), origin)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from tir_kernels.compiler.store import compiler_digest
 from tir_kernels.runtime import choice, records
+from tir_kernels.runtime.choice.geometry import Sizes, grid_of
+from tir_kernels.runtime.choice.spaces import SPACES, Space, space_of
 from tir_kernels.specs import CPU, Card, Config, Gemm, Kernel, QuantizedMatmul, Spec
-from tir_kernels.tuning.geometry import Sizes, grid_of
-from tir_kernels.tuning.spaces import SPACES, Space, space_of
 
 Call = tuple[Spec, Sizes]
 
@@ -127,6 +127,8 @@ def _obstacle(spec: Spec, sizes: Sizes, card: Card, arch: str) -> str | None:
         raise ValueError(f"{spec} has {sizes[1]} heads, which its {sizes[2]} key heads do not divide")
     if getattr(spec, "dropout", False):
         return "no reference can check a kernel with dropout"
+    if getattr(spec, "formula", None):
+        return "only the program that defines a variant can build it"
     kernel = choice.choose(spec, sizes, card, arch)
     if kernel.spec.operator == spec.operator and space_of(kernel) is None:
         return f"there is no search space for {kernel.arch}"

@@ -71,6 +71,9 @@ class Tile:
         return self.compute("logits", logit)
 
 
+ROUGH_TANH = "rough_tanhf"  # right to 11 bits. TVM's own tanh cancels near 0 on the CPU.
+
+
 class Change:
     """A change to the scores. Its constructor declares the arguments that it needs."""
 
@@ -86,11 +89,11 @@ class Change:
 
 
 class SoftCap(Change):
-    def __init__(self) -> None:
-        self.cap = scalar("cap")
+    def __init__(self, dtype: str) -> None:
+        self.cap, self.tanh = scalar("cap"), "tanhf" if dtype == "float32" else ROUGH_TANH
 
     def on(self, tile: Tile) -> Formula:
-        return lambda score, i, j: self.cap * T.tanh(score * (1.0 / self.cap))
+        return lambda score, i, j: self.cap * tirx.call_pure_extern("float32", self.tanh, score * (1.0 / self.cap))
 
     def slope(self, changed: Expr) -> Expr:
         tanh = changed * (1.0 / self.cap)
@@ -143,7 +146,7 @@ class Variant:
     def __init__(self, spec: AttentionFeatures, batch: Batch) -> None:
         self.scale = scalar("scale")
         self.before, self.after, self.bottom_right = (scalar(name, "int32") for name in ("before", "after", "corner"))
-        self.changes: list[Change] = [SoftCap()] if spec.softcap else []
+        self.changes: list[Change] = [SoftCap(spec.dtype)] if spec.softcap else []
         self.changes += [Bias(spec.formula, batch, self.bottom_right)] if spec.formula else []
         self.changes += [Mask(spec, batch)] if spec.mask else []
         # A plain scale commutes with the maximum, so it is paid for inside the exponent.

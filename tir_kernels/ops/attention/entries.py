@@ -82,8 +82,8 @@ def varlen_attention(
         checks.tensor(name, offsets, (torch.int32,), query)
         right = offsets.ndim == 1 and offsets.shape[0] > 0 and offsets.shape == cu_seqlens_q.shape
         checks.shape(name, offsets, right, "be [sequences + 1], for queries and keys alike")
-    checks.natural("max_seqlen_q", max_seqlen_q)
-    checks.natural("max_seqlen_k", max_seqlen_k)
+    max_seqlen_q = checks.natural("max_seqlen_q", max_seqlen_q)
+    max_seqlen_k = checks.natural("max_seqlen_k", max_seqlen_k)
     longest = torch.sym_min(max_seqlen_q, query.shape[0]), torch.sym_min(max_seqlen_k, key.shape[0])
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     options = Options(causal, window, softcap, sinks, dropout_p, scale)

@@ -33,8 +33,11 @@ def compute(*arguments: Any) -> Results:
         out.zero_(), stats.zero_(), lse.fill_(-math.inf)
     if not problem.is_empty and out.numel():
         launch(problem, out, lse, stats)
-    elif problem.sinks is not None and problem.layout != "varlen":
+    elif problem.sinks is not None:
         lse.copy_(problem.sinks[:, None])
+        if problem.layout == "varlen" and problem.first is not None:
+            tokens = torch.arange(lse.shape[2], device=lse.device)
+            lse.masked_fill_((tokens < problem.first[0]) | (tokens >= problem.first[-1]), -math.inf)
     return out, lse, stats
 
 

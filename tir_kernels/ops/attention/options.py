@@ -76,9 +76,8 @@ def band(causal: str | None, window: Any) -> tuple[int, int, bool]:
     if window is not None:
         if not isinstance(window, tuple | list) or len(window) != 2:
             raise TypeError(f"window is {window!r}; it must be a pair (left, right), each an integer or None")
-        for side in window:
-            checks.natural("a side of window", 0 if side is None else side)
-        before, after = (UNBOUNDED if side is None else min(side, UNBOUNDED) for side in window)
+        sides = (UNBOUNDED if side is None else checks.natural("a side of window", side) for side in window)
+        before, after = (min(side, UNBOUNDED) for side in sides)
     return before, 0 if causal else after, causal == "bottom_right"
 
 
@@ -96,8 +95,8 @@ def attend(
             query, scale = (-query, -scale) if scale < -1e-30 else (query * scale, 1.0)
     if softcap is not None:
         checks.finite("softcap", softcap)
-        if softcap <= 0:
-            raise ValueError(f"softcap is {softcap}; it must be positive, or None")
+        if softcap < 1e-30:
+            raise ValueError(f"softcap is {softcap}; it must be positive (at least 1e-30), or None")
     if sinks is not None:
         checks.tensor("sinks", sinks, FLOATS, query)
         checks.shape("sinks", sinks, sinks.shape == query.shape[1:2], "have one value for each query head")

@@ -1,14 +1,16 @@
 """The search spaces, as data: for an operator and an architecture, the values of each field and which go together.
 
 A field that a space does not name keeps the heuristic's value. A rule only saves builds: whatever it lets through still
-has to compile, spill no registers and match the reference.
+has to compile, spill no registers and match the reference. A record may name only what a space holds, so a space may
+grow from release to release, but never shrink.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tir_kernels.runtime.choice.attention import divides
+from tir_kernels.runtime.choice.geometry import block_of
 from tir_kernels.specs import (
     BYTES,
     Attention,
@@ -20,7 +22,6 @@ from tir_kernels.specs import (
     Kernel,
     QuantizedMatmul,
 )
-from tir_kernels.tuning.geometry import block_of
 
 EITHER = (False, True)
 
@@ -29,6 +30,11 @@ EITHER = (False, True)
 class Space:
     values: dict[str, tuple[int, ...]]
     rule: Callable[[Any, Any], bool] = lambda config, spec: True
+
+    def holds(self, config: Any, usual: Kernel) -> bool:
+        named = {name: getattr(config, name) for name in self.values}
+        inside = all(value in self.values[name] for name, value in named.items())
+        return inside and config == replace(usual.config, **named) and self.rule(config, usual.spec)
 
 
 def gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
