@@ -5,15 +5,21 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import CACHE
 from tests.hopper import small_hopper
 from tests.simulator import simulated
 from tir_kernels import runtime
+from tir_kernels.bench import accuracy
 
 DEVICES = ("cpu", "simulator", "hopper", "cuda")  # "hopper" is the simulator with the sm_90a schedules
 
 collect_ignore = [] if find_spec("tvm") else ["definitions", "lowering", "tuning"]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-cublas", action="store_true", help="multiply the references on the CPU, for racecheck")
 
 
 def pytest_configure():
@@ -59,6 +65,25 @@ def device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+class ProductsOnTheCpu(TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket not in (torch.ops.aten.mm, torch.ops.aten.bmm, torch.ops.aten.addmm):
+            return func(*args, **kwargs or {})
+        return func(*(x.cpu() for x in args), **kwargs or {}).to(args[0].device)
+
+
+@pytest.fixture(autouse=True)
+def _no_cublas(request, monkeypatch):
+    """Some of cuBLAS's kernels crash compute-sanitizer's racecheck."""
+
+    def judge(*arguments):
+        with ProductsOnTheCpu():
+            return accuracy.judge(*arguments)
+
+    if request.config.getoption("--no-cublas"):
+        monkeypatch.setattr("tests.ops.tolerance.judge", judge)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from tir_kernels.specs.kernel import BYTES, Config, Spec, TensorCoreConfig
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 1024)  # a head dimension takes the kernel of the next of these
 PAGE_ROWS = 16  # divides the size of a cache's pages
 SUM_TILE = 8  # the side of the tiles in which dq is summed
-PEAK, LOG2_SUM, DELTA = range(3)  # what the backward pass knows of a query
+PEAK, SUM, DELTA = range(3)  # what the backward pass knows of a query
 ROW_FACTS = 4  # floats a query: one 16-byte copy
 
 

@@ -18,7 +18,7 @@ from tir_kernels.definitions.attention.variant import Band, Tile, Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import Index, View, count, let, narrow, product, scan, sizes, tensor, transposed
 from tir_kernels.specs import AttentionBackward, BackwardConfig
-from tir_kernels.specs.attention import DELTA, LOG2_SUM, PEAK, ROW_FACTS
+from tir_kernels.specs.attention import DELTA, PEAK, ROW_FACTS, SUM
 
 
 def attention_backward(spec: AttentionBackward, config: BackwardConfig) -> PrimFunc:
@@ -108,8 +108,12 @@ def weights_and_gradients(
     wanted, dtype = x.spec.gradients, x.spec.dtype
     to_logits = x.variant.on(tile)
     logits, slope = to_logits(queries.times("dots", "q", keys, "k", tile.by_key))
-    gain = x.variant.gain
-    weights = tile.compute("weights", lambda i, j: T.exp2((logits[i, j] - facts[i, PEAK]) * gain - facts[i, LOG2_SUM]))
+
+    def weight(i: Expr, j: Expr) -> Expr:
+        exponent = (logits[i, j] - facts[i, PEAK]) * x.variant.gain
+        return T.exp2(exponent) * facts[i, SUM] if dtype == "float32" else T.exp2(exponent - facts[i, SUM])
+
+    weights = tile.compute("weights", weight)
     drop = x.dropout.on(tile) if x.dropout else lambda value, i, j: value
 
     def cast(name: str, formula: blocks.Formula) -> View:

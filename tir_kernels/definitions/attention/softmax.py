@@ -18,7 +18,7 @@ class Softmax:
     """Brings the peaks up to date. `gain` turns a logit into an exponent of two.
 
     A weight is 2^(logit * gain - peak * gain), which takes one fma. But peak * gain is rounded, so a huge peak is
-    subtracted first. With `exact`, every peak is.
+    subtracted first. With `exact`, every peak is, and a step's weights are summed apart.
     """
 
     def __init__(self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, exact: bool) -> None:
@@ -46,7 +46,12 @@ class Softmax:
         def term(i: Expr, w: Expr, n: Expr) -> Expr:
             return weights[i, (n * WAYS + w) * 2] + weights[i, (n * WAYS + w) * 2 + 1]
 
-        add_up(new_sums, logits.shape[1] // (2 * WAYS), term, lambda i, w: sums[i, w] * self.decay[i])
+        pairs = logits.shape[1] // (2 * WAYS)
+        if huge is None:
+            step = add_up(temporary("step_sums", sums.shape), pairs, term)
+            blocks.assign(new_sums, lambda i, w: sums[i, w] * self.decay[i] + step[i, w])
+        else:
+            add_up(new_sums, pairs, term, lambda i, w: sums[i, w] * self.decay[i])
         return weights
 
 

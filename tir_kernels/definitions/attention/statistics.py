@@ -11,14 +11,18 @@ from tir_kernels.definitions.attention.rescale import LOG2_E, nonzero
 from tir_kernels.definitions.attention.sequences import Rows
 from tir_kernels.definitions.blocks import Formula, Index, count, f32, narrow, sizes, tensor
 from tir_kernels.specs import QueryGradient, RowsConfig, RowStatistics
-from tir_kernels.specs.attention import DELTA, LOG2_SUM, PEAK, ROW_FACTS, SUM_TILE
+from tir_kernels.specs.attention import DELTA, PEAK, ROW_FACTS, SUM, SUM_TILE
 
 
 def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
-    """For each query: its peak, log2 of its sum, and delta = dOut . Out - dLse. dLse may have no rows: it is then 0."""
+    """For each query: its peak, its sum, and delta = dOut . Out - dLse. dLse may have no rows: it is then 0.
+
+    The sum is given as its log2, which joins the exponent for nothing, or for float32 as its inverse, which is exacter.
+    """
     shape, (lse_rows,) = sizes("B H L Dv"), sizes("lse_rows")
     B, H, L, Dv = narrow(*shape)
     rows, cols = config.rows, config.cols
+    form: Formula = (lambda total: 1.0 / total) if spec.dtype == "float32" else (lambda total: T.log(total) * LOG2_E)
     with blocks.kernel("row_statistics") as builder:
         Out, dOut = tensor("Out", shape, spec.dtype), tensor("dOut", shape, spec.dtype)
         dLse = tensor("dLse", (*shape[:2], lse_rows), "float32", dense_rows=False)
@@ -36,7 +40,7 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
 
             facts: dict[int, Formula] = dict.fromkeys(range(ROW_FACTS), lambda i: f32(0))
             facts[PEAK] = lambda i: Stats[at(i, 0)]
-            facts[LOG2_SUM] = lambda i: T.log(nonzero(Stats[at(i, 1)])) * LOG2_E
+            facts[SUM] = lambda i: form(nonzero(Stats[at(i, 1)]))
             facts[DELTA] = lambda i: dot[i] - blocks.read(dLse, t * rows + i < narrow(lse_rows)[0], band.place(i)[1])
             for n, formula in facts.items():
                 blocks.store(f"fact{n}", (rows,), Facts, lambda i, n=n: (band.place(i)[0], at(i, n)), formula)

@@ -84,7 +84,7 @@ def varlen_attention(
         checks.shape(name, offsets, right, "be [sequences + 1], for queries and keys alike")
     max_seqlen_q = checks.natural("max_seqlen_q", max_seqlen_q)
     max_seqlen_k = checks.natural("max_seqlen_k", max_seqlen_k)
-    longest = torch.sym_min(max_seqlen_q, query.shape[0]), torch.sym_min(max_seqlen_k, key.shape[0])
+    longest = min(max_seqlen_q, query.shape[0]), min(max_seqlen_k, key.shape[0])
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
     options = Options(causal, window, softcap, sinks, dropout_p, scale)
     out, lse = attend(query, key, value, None, options, Layout(cu_seqlens_q, cu_seqlens_k, "varlen", *longest))
