@@ -134,6 +134,10 @@ def plot(figures: dict[str, Any], path: Path) -> None:
     figure.savefig(path, dpi=130)
 
 
+def failures(lab: Lab) -> str:
+    return "\n".join(f"{task} could not be tuned: {why}" for task, why in lab.abandoned.items())
+
+
 def main(
     out: Annotated[Path, typer.Argument(file_okay=False)],
     work: Annotated[Path, Option(help="Keeps candidates and trials, and resumes from them.")] = Path("build/tuning"),
@@ -163,6 +167,8 @@ def main(
 
             pool.apart = {search: curve for seed in range(repeats) for search in rivals(unseen[0], seed + 1)}
             session.search_all(pool, lab, limits)
+            if unseen[0] in lab.abandoned or not journal.path.exists():
+                raise ValueError(failures(lab) or "the time ran out before any trial")
             winners = {}
             for group, limit, path in ((shipped, kernels, out / "records.json"), (unseen, 4, work / "unseen.json")):
                 verdict.run_races(group, lab, limit)
@@ -180,7 +186,7 @@ def main(
         (out / "records.json.lock").unlink(missing_ok=True)
         plot(figures, out / "figures.png")
         if lab.abandoned:
-            raise ValueError("\n".join(f"{task} could not be tuned: {why}" for task, why in lab.abandoned.items()))
+            raise ValueError(failures(lab))
 
 
 if __name__ == "__main__":

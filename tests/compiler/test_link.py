@@ -6,6 +6,7 @@ import pytest
 import torch
 import tvm_ffi
 
+from tests.programs import python
 from tir_kernels.compiler import toolkit
 from tir_kernels.compiler.link import link_cuda
 from tir_kernels.compiler.toolkit import BuildError
@@ -70,3 +71,22 @@ def test_cuda_home_serves_when_pip_has_no_nvcc(tmp_path, monkeypatch):
 def test_missing_compiler_is_named():
     with pytest.raises(BuildError, match="no-such-compiler is not installed"):
         toolkit.run(["no-such-compiler"])
+
+
+def test_emitting_leaves_tvms_own_cuda_compiler_alone():
+    """TVM has that function only beside a driver."""
+    pytest.importorskip("tvm")
+    program = """
+import tvm, tvm_ffi
+from tir_kernels.compiler.stages import emit_code
+from tir_kernels.specs import Kernel, Merge, RowsConfig
+tvm_ffi.register_global_func("ffi.Module.create.cuda", lambda *_: 1 / 0, override=True)
+kernel = Kernel(Merge("float16"), RowsConfig(4, 128), "sm_80")
+print(b"merge_kernel" in emit_code(kernel))
+from tir_kernels.compiler.emit import emit
+try:
+    emit(kernel)
+except RuntimeError:
+    print("as before")
+"""
+    assert python("-c", program).splitlines()[-2:] == ["True", "as before"]

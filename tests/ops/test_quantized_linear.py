@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from tests.ops.inputs import BF16, F16, far_apart, framed, randn, shifted, trans
 from tests.ops.marks import gpu_only, native
 from tests.ops.tolerance import assert_matches, assert_near, assert_quantized
 from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.ops import quantized
 
 PLAIN = WeightFormat()
 CONVERTERS = [(4, F16), (4, BF16), (8, F16), (8, BF16)]
@@ -175,3 +178,19 @@ def test_autocast(device):
 
     inputs = randn(device, 8, 264, grad=True), randn(device, 72, grad=True)
     assert_matches(under_autocast, lambda x, bias: torch.addmm(bias, x, exact.to(x.dtype).T), *inputs)
+
+
+@pytest.mark.devices("simulator")
+def test_bands_of_a_dequantized_weight_do_not_pile_up(device, monkeypatch):
+    alive, counts, dequantized = weakref.WeakSet(), [], quantized.dequantized
+
+    def watched(*arguments):
+        counts.append(len(alive))
+        band = dequantized(*arguments)
+        alive.add(band.untyped_storage())
+        return band
+
+    monkeypatch.setattr(quantized, "SCRATCH", 256 * 128)
+    monkeypatch.setattr(quantized, "dequantized", watched)
+    tk.quantized_linear(randn(device, 385, 128), PLAIN.pack(PLAIN.draw(1024, 128, device)))
+    assert counts == [0, 1, 1, 1]

@@ -1,5 +1,6 @@
 """The two stages of a build, for any architecture: a kernel to code (TVM), and code to a library (nvcc or gcc)."""
 
+import os
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from types import ModuleType
 from tir_kernels.compiler.link import link_cpu, link_cuda
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.specs import Kernel
+
+# Where it finds a driver, TVM would also compile each kernel with NVRTC, which takes seconds and fails after a fork.
+SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
 
 _emitting = threading.Lock()  # TVM's builders and registries are not safe for threads
 
@@ -27,10 +31,13 @@ def _emitter(kernel: Kernel) -> Iterator[ModuleType]:
             if (error.name or "").partition(".")[0] != "tvm":
                 raise
             raise NoTVMError("emitting a kernel needs TVM (apache-tvm), which is not installed") from error
+        os.putenv(SOURCE_ONLY, "1")
         try:
             yield emit
         except Exception as error:
             raise BuildError(f"cannot emit {kernel}: {type(error).__name__}: {error}") from error
+        finally:
+            os.putenv(SOURCE_ONLY, os.environ.get(SOURCE_ONLY, "0"))
 
 
 def code_suffix(kernel: Kernel) -> str:

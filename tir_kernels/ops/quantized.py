@@ -37,6 +37,7 @@ def bands(length: int, other: int) -> Iterator[slice]:
 
 def dequantized(spec: Dequantize, packed: list[Tensor], outputs: slice, inputs: slice) -> Tensor:
     """weight[outputs, inputs] as [1, 1, rows, columns]."""
+    runtime.unplanned()
     words, *factors = packed
     words = words[inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
     factors = [x[inputs.start // spec.group_size if spec.group_size else 0 :, outputs.start :] for x in factors]

@@ -62,6 +62,11 @@ def scratch(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def unplanned() -> None:
+    """For a call whose temporaries are large: a log would keep them all alive."""
+    _current.log = None
+
+
 def logged(function: Callable[..., object]) -> Callable[..., object]:
     def launch(*arguments: Any) -> object:
         if _current.log is not None:
@@ -76,13 +81,13 @@ def record(key: tuple[Any, ...], function: Callable[..., Any], arguments: Sequen
     outer, log = _current.log, Log()
     _current.log = log
     try:
-        result = function(*arguments)
+        result, whole = function(*arguments), _current.log is log
     finally:
         _current.log = outer
     if len(PLANS) >= MOST:
         PLANS.clear()
     try:
-        PLANS[key] = _plan(log, arguments, result if isinstance(result, tuple) else (result,))
+        PLANS[key] = _plan(log, arguments, result if isinstance(result, tuple) else (result,)) if whole else None
     except LookupError:
         PLANS[key] = None
     return result
