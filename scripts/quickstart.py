@@ -15,6 +15,7 @@ import tir_kernels as tk
 from tir_kernels.cli.tracing import trace
 from tir_kernels.compiler.listing import write_document
 from tir_kernels.runtime import Target, card_of
+from tir_kernels.runtime.targets import arch_for
 from tir_kernels.specs import CARDS
 
 Call = Callable[[], torch.Tensor]
@@ -46,9 +47,10 @@ def build(folder: Path, device: torch.device) -> None:
     write_document(folder / "list.json", specs)
     options = [f"--out={folder}", f"--list={folder / 'list.json'}"]
     options += [f"--card={card.name}:{card.capability}:{card.multiprocessors}"]
-    print(f"Building the kernels for sm_80 ({card.name})", flush=True)
-    if subprocess.run([sys.executable, "-m", "tir_kernels", "build", "--arch=sm_80", *options]).returncode:
-        sys.exit(1)
+    for arch in dict.fromkeys(["sm_80", arch_for(card) if device.type == "cuda" else "sm_80"]):
+        print(f"Building the kernels for {arch} ({card.name})", flush=True)
+        if subprocess.run([sys.executable, "-m", "tir_kernels", "build", f"--arch={arch}", *options]).returncode:
+            sys.exit(1)
 
 
 def microseconds(call: Call, device: torch.device, repeats: int = 20) -> float:
@@ -68,7 +70,7 @@ def main(folder: Path) -> int:
     os.environ["TIR_KERNELS_PATH"] = str(folder)
     build(folder, device)
     if device.type == "cuda":
-        print(f"\nRunning them on {torch.cuda.get_device_name()}, in float16.")
+        print(f"\nRunning the {arch_for(card_of(device))} kernels on {card_of(device).name}, in float16.")
     else:
         print(
             "\nThere is no GPU, so the same definitions run on the CPU. Their speed says nothing of the GPU kernels'."

@@ -59,3 +59,17 @@ def test_companions_are_all_that_a_call_launches_besides():
     assert operators(Gemm("float16"), split=True) == {"sum_parts"}
     assert operators(Attention("float16"), split=True) == {"merge"}
     assert operators(AttentionBackward("float16")) == {"attention", "row_statistics", "query_gradient"}
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
+@pytest.mark.parametrize(
+    "call",
+    [(Gemm("float16"), (1, size, size, 1024)) for size in (16, 1024, 4096)]
+    + [(Attention("float16"), (4, 8, 8, 1, 4096))],
+    ids=str,
+)
+def test_forcing_the_heuristics_own_kernel_runs_that_kernel(call, arch):
+    """It is the baseline of every race."""
+    task = Task(CARDS["H100"], arch, (call,))
+    with forcing(task, task.usual, None, torch.device("cpu")) as target:
+        assert target.choose(*call) == task.usual

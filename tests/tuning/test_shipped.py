@@ -11,4 +11,4 @@ def test_shipped_records_all_apply_and_add_at_most_one_kernel_to_a_spec():
                 card, kernel = record.card, record.kernel
                 if kernel not in choice.family(kernel.spec, card, kernel.arch):
                     added.setdefault((card, kernel.spec, kernel.arch), set()).add(kernel)
-    assert records.SHIPPED.is_dir() and not [key for key, kernels in added.items() if len(kernels) > 1]
+    assert added and not [key for key, kernels in added.items() if len(kernels) > 1]

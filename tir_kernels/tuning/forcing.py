@@ -40,9 +40,12 @@ class Forced(runtime.Target):
 
     def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
         usual = choice.choose(spec, sizes, self.card, self.arch)
-        chosen = self.kernel if self.kernel.spec in (spec, usual.spec) else usual
+        if self.kernel.spec in (spec, usual.spec):
+            chosen = self.kernel
+        else:
+            chosen = self.options(spec)[0] if is_tunable(spec) else usual
         self.asked.append(chosen.spec)
-        return self.options(spec)[0] if chosen is usual and is_tunable(spec) else chosen
+        return chosen
 
     def load(self, kernel: Kernel, spec: Spec) -> Function:
         return (lambda *arguments: None) if self.store is None else _load(self.store.path(kernel))
