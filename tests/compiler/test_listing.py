@@ -69,7 +69,7 @@ def test_concurrent_writers_lose_no_spec(tmp_path):
     specs = [Attention("float16", head, value) for head in HEAD_DIMS[:3] for value in HEAD_DIMS]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(listing.add_spec, [tmp_path / "list"] * 48, specs * 2))
-    assert set(listing.read_specs(tmp_path / "list")) == set(specs)
+    assert sorted(listing.read_specs(tmp_path / "list"), key=lambda spec: (spec.head_dim, spec.value_dim)) == specs
 
 
 def test_manifest_keeps_specs_whose_configs_no_longer_exist(tmp_path):
