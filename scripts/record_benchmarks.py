@@ -22,7 +22,7 @@ def call_once(case: Case) -> None:
 
 
 if __name__ == "__main__":
-    calls = {case: partial(call_once, case) for suite in SUITES.values() for case in suite.cases}
-    calls |= {name: partial(check_operator, name, CPU, torch.float16) for name in CHECKS}
-    for call in track(calls.values(), "Recording"):
+    calls = [partial(call_once, case) for case in dict.fromkeys(c for suite in SUITES.values() for c in suite.cases)]
+    calls += [partial(check_operator, name, CPU, torch.float16) for name in CHECKS]
+    for call in track(calls, "Recording"):
         trace(call, Target(CARDS["A100"], "sm_80"))

@@ -8,6 +8,7 @@ import torch
 import tir_kernels as tk
 from tests.integrations.models import padded, small, switched
 from tir_kernels import runtime
+from tir_kernels.cli.tracing import traced
 from tir_kernels.compiler.link import ARCHS
 from tir_kernels.runtime.records import family
 from tir_kernels.specs import CARDS, Attention, Gemm, Merge, QuantizedMatmul, SumParts
@@ -22,19 +23,11 @@ def model_of(name):
 
 
 def asked(model, batches, arch="sm_90a", **options):
-    specs = set()
-
-    class Noting(runtime.Target):
-        def choose(self, spec, sizes):
-            specs.add(spec)
-            return super().choose(spec, sizes)
-
-        def load(self, kernel, spec):
-            return lambda *arguments: None
-
-    with runtime.using(Noting(CARDS["H200"], arch)):
+    def generate():
         for lengths in batches:
             model.generate(**padded("cpu", "left", lengths), max_new_tokens=3, min_new_tokens=3, **options)
+
+    specs = {spec for _, (spec, _) in traced(generate, runtime.Target(CARDS["H200"], arch)).launches}
     return {spec for spec in specs if not isinstance(spec, Merge | SumParts)}  # these are in the others' families
 
 

@@ -17,6 +17,7 @@ from filelock import FileLock
 from tir_kernels.compiler.store import replace_file
 from tir_kernels.specs import Config, Spec
 from tir_kernels.specs.attention import HEAD_DIMS
+from tir_kernels.specs.products import BITS, GROUP_SIZES
 
 VERSION = 1
 FLOATS = ("float16", "bfloat16", "float32")
@@ -29,8 +30,8 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "mask": ("bool", *FLOATS, None),
     "gradients": ("q", "k", "v", "kv", "qkv", "mask"),
     "addend": ("bias", "source", None),
-    "bits": (4, 8),
-    "group_size": (32, 64, 128, 256, None),
+    "bits": BITS,
+    "group_size": GROUP_SIZES,
 }
 KINDS = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
 

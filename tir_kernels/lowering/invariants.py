@@ -15,24 +15,24 @@ from tir_kernels.lowering.ir import find, is_extern, mark, rebuilt, rewrite, seq
 from tir_kernels.lowering.launch import Launch
 
 MARKER = "tk_invariant"
-HIDE = """__forceinline__ __device__ {0}_t hide_{0}({0}_t value) {{
-  asm volatile("" : "+{1}"(value));
-  return value;
-}}
-"""
-OPAQUE = """__forceinline__ __device__ {0}_t opaque_{0}({0}_t value) {{
-  asm("" : "+{1}"(value));
+THROUGH_ASM = """__forceinline__ __device__ {dtype}_t {name}({dtype}_t value) {{
+  {asm}("" : "+{constraint}"(value));
   return value;
 }}
 """
 CONSTRAINTS = {"int32": "r", "int64": "l", "uint64": "l"}
 
 
+def through_asm(value: Expr, purpose: str, asm: str) -> Expr:
+    dtype = str(value.ty.dtype)
+    name = f"{purpose}_{dtype}"
+    source = THROUGH_ASM.format(dtype=dtype, name=name, asm=asm, constraint=CONSTRAINTS[dtype])
+    return T.cuda.func_call(name, value, source_code=source, return_type=dtype)
+
+
 def opaque(value: Expr) -> Expr:
     """nvcc may merge and move this value, but cannot take it apart."""
-    dtype = str(value.ty.dtype)
-    source = OPAQUE.format(dtype, CONSTRAINTS[dtype])
-    return T.cuda.func_call(f"opaque_{dtype}", value, source_code=source, return_type=dtype)
+    return through_asm(value, "opaque", "asm")
 
 
 def invariant(value: Expr) -> Expr:
@@ -57,10 +57,7 @@ def hoist_invariants(body: Stmt, launch: Launch) -> Stmt:
                 return value
             if known := [bind.var for other, bind in binds if structural_equal(other, value)]:
                 return known[0]
-            dtype = str(value.ty.dtype)
-            source = HIDE.format(dtype, CONSTRAINTS[dtype])
-            hidden = T.cuda.func_call(f"hide_{dtype}", value, source_code=source, return_type=dtype)
-            binds.append((value, Bind(Var("own", dtype), hidden)))
+            binds.append((value, Bind(Var("own", str(value.ty.dtype)), through_asm(value, "hide", "asm volatile"))))
             return binds[-1][1].var
 
         changed = rewrite(stmt, Call, replace)

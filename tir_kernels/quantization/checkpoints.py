@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from tir_kernels.quantization.checks import (
-    BITS,
-    GROUP_SIZES,
     INDICES,
     check_choice,
     check_range,
@@ -17,6 +15,7 @@ from tir_kernels.quantization.checks import (
 )
 from tir_kernels.quantization.fields import split_fields
 from tir_kernels.quantization.plain import Plain, ceil_div, group_count
+from tir_kernels.specs.products import BITS, GROUP_SIZES
 
 _WORD = [torch.int32]
 

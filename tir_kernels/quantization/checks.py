@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-BITS = (4, 8)
-GROUP_SIZES = (32, 64, 128, 256, None)
+from tir_kernels.specs.products import BITS, GROUP_SIZES
+
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 INDICES = (torch.int32, torch.int64)
 

@@ -1,6 +1,5 @@
 """From a spec and its sizes to a function that launches the kernel. A warm call is one look-up."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -62,7 +61,7 @@ def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: 
     older = replace(target, arch="sm_80")
     if target.arch != "sm_90a" or modules.find(choice.choose(spec, sizes, older.card, older.arch)) is None:
         return False
-    logging.getLogger("tir_kernels").warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
+    modules.logger.warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
     _older[target, spec] = older
     return True
 

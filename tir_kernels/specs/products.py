@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from tir_kernels.specs.attention import RowsConfig
 from tir_kernels.specs.kernel import BYTES, ROUNDING, Spec, TensorCoreConfig
 
+BITS = (4, 8)
+GROUP_SIZES = (32, 64, 128, 256, None)
+
 
 @dataclass(frozen=True)
 class GemmConfig(TensorCoreConfig):

@@ -12,6 +12,11 @@ def aligned(spec: Gemm) -> Gemm:
     return replace(spec, a_dtype=None, b_dtype=None, a_alignment=16, b_alignment=16)
 
 
+def needs_registers(spec: Gemm) -> bool:
+    """cp.async neither casts nor moves fewer than 4 bytes."""
+    return bool(spec.a_dtype or spec.b_dtype) or min(spec.a_alignment, spec.b_alignment) < 4
+
+
 def is_worth_copying(sizes: tuple[int, ...], card: Card) -> bool:
     """An operand that is read this many times is better padded or cast once, ahead of the product."""
     return card != CPU and min(sizes[1:3]) >= 512
@@ -21,7 +26,7 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
     if card == CPU:
         return {"any": GemmConfig(32, 64, 128, staged=True)}
     line = 128 // BYTES[spec.dtype]  # so many of K fill a line of memory
-    if spec.a_dtype or spec.b_dtype or min(spec.a_alignment, spec.b_alignment) < 4:
+    if needs_registers(spec):
         medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
         return {"medium": medium, "deep": replace(medium, split=True)}
     return {

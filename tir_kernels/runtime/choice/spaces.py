@@ -11,6 +11,7 @@ from typing import Any
 
 from tir_kernels.runtime.choice.attention import divides
 from tir_kernels.runtime.choice.geometry import block_of
+from tir_kernels.runtime.choice.products import needs_registers
 from tir_kernels.specs import (
     BYTES,
     Attention,
@@ -39,7 +40,6 @@ class Space:
 
 def gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
     block, item = block_of(config, spec), BYTES[spec.dtype]
-    converted = spec.a_dtype or spec.b_dtype or min(spec.a_alignment, spec.b_alignment) < 4  # cp.async cannot
     return (
         block.threads in (128, 256)
         and block.warp_rows % 16 == block.warp_cols % 16 == 0
@@ -47,7 +47,7 @@ def gemm_rule(config: GemmConfig, spec: Gemm) -> bool:
         and block.held <= 256 // item
         and config.depth * item <= 256
         and (config.slices == 1 or config.warp_rows * config.warp_cols <= 2)
-        and (config.stages == 2 and config.slices == 1 if config.through_registers else not converted)
+        and (config.stages == 2 and config.slices == 1 if config.through_registers else not needs_registers(spec))
     )
 
 
