@@ -8,7 +8,7 @@ from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tir_kernels.definitions.blocks import ADD, FOLD, MAP, SELDOM, STORE
+from tir_kernels.definitions.blocks import ADD, ALARM, FOLD, MAP, SELDOM, STORE
 from tir_kernels.intrinsics.ldmatrix import SHAPES, ldmatrix
 from tir_kernels.intrinsics.mma import mma
 from tir_kernels.intrinsics.reduce import row_reduction
@@ -18,6 +18,8 @@ from tir_kernels.lowering.ir import find, item_bytes, mentions
 from tir_kernels.schedules.memory import copy_out
 from tir_kernels.schedules.roles import block_of, copied_tile, named, read_index, value_of, written
 from tir_kernels.schedules.threads import Warps, by_lane, by_team, by_warp, extent, in_fragments, unroll
+
+MARKED = {ADD: marks.ATOMIC, ALARM: marks.ALARM, SELDOM: marks.SELDOM}  # the roles that the lowering has to know
 
 
 def tensorize(sch: Schedule, loops: Sequence[LoopRV], shape: Sequence[int], intrinsic: str) -> LoopRV:
@@ -144,7 +146,7 @@ def results(sch: Schedule) -> list[str]:
 
 def elementwise(sch: Schedule, names: Iterable[str], warps: Warps) -> None:
     """Everything but loads and products, on fragments: each kind of block gets its step."""
-    roles = {name: role for role in (MAP, SELDOM, FOLD, STORE, ADD) for name in named(sch, role)}
+    roles = {name: role for role in (MAP, FOLD, STORE, *MARKED) for name in named(sch, role)}
     for name in names:
         source = copied_tile(sch, name)
         if roles[name] == FOLD and len(written(sch, name).shape) == 1:
@@ -156,5 +158,5 @@ def elementwise(sch: Schedule, names: Iterable[str], warps: Warps) -> None:
         else:
             load_elements(sch, name, warps)
             nest = in_fragments(sch, name, warps, paired=roles[name] == MAP and is_rounding(sch, name))
-            if roles[name] in (ADD, SELDOM):
-                sch.annotate(nest, marks.ATOMIC if roles[name] == ADD else marks.SELDOM, 1)
+            if roles[name] in MARKED:
+                sch.annotate(nest, MARKED[roles[name]], 1)

@@ -22,7 +22,7 @@ Place = Callable[..., tuple[Expr, Sequence[Index]]]  # a tile's element -> wheth
 
 ROLE = "tk.role"
 LOAD, STORE, ADD, MAP, FOLD, PRODUCT = "load", "store", "add", "map", "fold", "product"
-SELDOM = "seldom"  # a map that is `x * a[row]` where a is mostly 1, or `x - a[row]` where it is mostly 0
+ALARM, SELDOM = "alarm", "seldom"  # maps, of which the first says whether the others change anything
 SCAN = "tk.scan"  # marks the loop of a `scan`
 
 f32 = T.float32
@@ -112,10 +112,6 @@ def compute(name: str, shape: Sequence[Index], formula: Formula, dtype: str = "f
     return assign(temporary(name, shape, dtype), formula)
 
 
-def seldom(name: str, shape: Sequence[Index], formula: Formula) -> Buffer:
-    return assign(temporary(name, shape), formula, role=SELDOM)
-
-
 def zeros(name: str, shape: Sequence[Index]) -> Buffer:
     return compute(name, shape, nothing)
 
@@ -160,6 +156,17 @@ class View:
 
 def transposed(tile: Buffer) -> View:
     return View(tile, transposed=True)
+
+
+def alarm(shape: Sequence[Index], test: Formula) -> None:
+    """A promise: in a row where the test holds for no element, each `seldom` tile of this step is a mere copy."""
+    assign(temporary("alarm", shape, "int32"), lambda *at: test(*at).astype("int32"), role=ALARM)
+
+
+def seldom(target: Buffer | str, usual: Buffer | View, change: Formula) -> Buffer:
+    """target[at] = change(usual[at], at). The formula must read that first argument before any other element."""
+    target = temporary(target, usual.shape) if isinstance(target, str) else target
+    return assign(target, lambda *at: change(usual[at], *at), role=SELDOM)
 
 
 def product(

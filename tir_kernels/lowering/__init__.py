@@ -50,7 +50,7 @@ def pipeline_copies(body: Stmt, threads: launch.Launch) -> tuple[Stmt, shared.Po
     """For kernels in which every thread both copies and computes."""
     body = pipeline.inject_pipelines(copies.split_register_copies(body, threads), threads)
     pool = shared.Pool(body)
-    return shortcuts.add_shortcuts(barriers.insert_barriers(body, pool.overlap), threads), pool
+    return shortcuts.add_shortcuts(barriers.insert_barriers(body, pool.overlap)), pool
 
 
 def without_marks(loop: For) -> For:

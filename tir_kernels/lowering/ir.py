@@ -9,6 +9,8 @@ from tvm.ir import Call, Expr, TensorLoad, Var
 from tvm.tirx import Buffer, BufferStore, For, ForKind, IfThenElse, Stmt
 from tvm_ffi import structural_map, structural_walk
 
+from tir_kernels.definitions.blocks import SCAN
+
 Access: TypeAlias = TensorLoad | BufferStore
 Indexer = Callable[[list[Expr]], list[Expr]]
 Moves = Mapping[Buffer, tuple[Buffer, Indexer]]
@@ -49,6 +51,11 @@ def unrolled(loop: For) -> list[Stmt]:
 
 def mark(stmt: Stmt, key: str) -> Any:
     return stmt.annotations.get(key) if isinstance(stmt, For) else None
+
+
+def leaves(body: Stmt) -> list[Stmt]:
+    """The statements, with each scan's in its place."""
+    return [leaf for stmt in statements(body) for leaf in (leaves(stmt.body) if mark(stmt, SCAN) else [stmt])]
 
 
 def rewrite_marked(root: Stmt, key: str, change: Callable[[For], Stmt]) -> Stmt:

@@ -14,6 +14,7 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, when
 
 Digit = tuple[int, int]  # (stride, extent): thread // stride % extent
+AT_ONCE = 256  # tiles, of which a large card runs all in one wave, or in two if its blocks are persistent
 
 
 @dataclass
@@ -99,10 +100,22 @@ def unsigned(value: Expr | int) -> Expr:
     return tirx.convert(value).astype("uint32")
 
 
-def locate_block(grid: list[For], block: Expr, snake: bool = False) -> list[Stmt]:
+def band_heights(group: Expr, across: For, persistent: bool) -> tuple[Expr, Expr]:
+    """The rows of a band of tiles, and the fewest of the last band, which takes what remains.
+
+    Uneven tiles start heaviest first within a band. Where the card deals them out, the last band must be long enough
+    for its light tiles to fill in beside its heavy ones. Persistent blocks have fixed shares, so then every band must.
+    """
+    if not mark(across, marks.UNEVEN):
+        return group, unsigned(1)
+    rows = T.max(group, T.truncdiv(unsigned(AT_ONCE * (1 if persistent else 2) - 1), unsigned(across.extent)) + 1)
+    return rows if persistent else group, rows
+
+
+def locate_block(grid: list[For], block: Expr, persistent: bool = False) -> list[Stmt]:
     """Each grid loop's index, from the block's number. One axis of 2^31 blocks has no limit of 65,535.
 
-    With `snake`, every other band of rows runs through the last loop backwards. The last band never does.
+    For `persistent` blocks, every other band of rows runs through the last loop backwards. The last band never does.
     """
     binds: list[Stmt] = []
 
@@ -111,8 +124,8 @@ def locate_block(grid: list[For], block: Expr, snake: bool = False) -> list[Stmt
         return binds[-1].var
 
     def settle(loop: For, index: Expr) -> None:
-        index = index.astype("int32")
-        binds.append(Bind(loop.loop_var, loop.extent - 1 - index if mark(loop, marks.REVERSE) else index))
+        index, rising = index.astype("int32"), mark(loop, marks.UNEVEN) == marks.RISING
+        binds.append(Bind(loop.loop_var, loop.extent - 1 - index if rising else index))
 
     def divide(number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
         return let(T.truncdiv(number, divisor)), let(tirx.truncmod(number, divisor))
@@ -128,13 +141,14 @@ def locate_block(grid: list[For], block: Expr, snake: bool = False) -> list[Stmt
     if start is None:
         peel(unsigned(block), grid, last=True)
         return binds
-    group, width = unsigned(int(mark(grid[start], marks.GROUP))), unsigned(grid[-1].extent)
-    height = unsigned(math.prod(loop.extent for loop in grid[start:-1]))
+    group, fewest = band_heights(unsigned(int(mark(grid[start], marks.GROUP))), grid[-1], persistent)
+    height, width = unsigned(math.prod(loop.extent for loop in grid[start:-1])), unsigned(grid[-1].extent)
     rest, within = divide(unsigned(block), height * width) if start else (block, unsigned(block))
-    band, within = divide(within, group * width)
-    column, row = divide(within, T.min(group, height - band * group))
-    backwards = (T.truncdiv(height - 1, group) - band) & T.uint32(1) != 0
-    settle(grid[-1], tirx.Select(backwards, width - 1 - column, column) if snake else column)
+    last = let(T.truncdiv(height - T.min(height, fewest), group))
+    band = let(T.min(T.truncdiv(within, group * width), last))
+    column, row = divide(within - band * group * width, tirx.Select(band == last, height - last * group, group))
+    backwards = (last - band) & T.uint32(1) != 0
+    settle(grid[-1], tirx.Select(backwards, width - 1 - column, column) if persistent else column)
     peel(band * group + row, grid[start:-1], last=True)
     peel(rest, grid[:start], last=True)
     return binds

@@ -2,7 +2,8 @@
 
 GRID = "tk.grid"  # each iteration is a thread block; nested loops make one grid, the innermost fastest
 GROUP = "tk.group"  # = n: blocks start in the order n rows, all of the last loop, the next n rows. Rows run from here
-REVERSE = "tk.reverse"  # its last iterations start first
+UNEVEN = "tk.uneven"  # = FALLING or RISING: the work of a tile may change so along this last loop of the grid
+FALLING, RISING = "falling", "rising"
 
 COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile from global memory
 ASYNC, THROUGH_REGISTERS = "async", "registers"
@@ -14,7 +15,8 @@ STEPS = "tk.steps"  # this loop in a pipeline is unrolled into steps
 PREFETCH = "tk.prefetch"  # this nest in a step runs one step early, across iterations too
 
 FALLBACK = "tk.fallback"  # this nest's vectors turn scalar where the rows in global memory are not aligned
-SELDOM = "tk.seldom"  # this nest multiplies rows by what is mostly 1, or lessens them by what is mostly 0
+ALARM = "tk.alarm"  # this nest says whether those below it that are marked SELDOM have anything to do
+SELDOM = "tk.seldom"  # without an alarm, this nest only copies the first buffer that it reads
 ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks add to
 
 # For sm_90a. A kernel with a RING gets a producer, and its thread blocks take tile after tile.

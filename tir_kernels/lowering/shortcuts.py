@@ -3,37 +3,77 @@
 from itertools import groupby, product
 
 from tvm import tirx
-from tvm.ir import Call, Expr
+from tvm.ir import Call, Expr, TensorLoad
 from tvm.script import tirx as T
-from tvm.tirx import BufferStore, For, IfThenElse, Stmt
+from tvm.tirx import Buffer, BufferStore, For, IfThenElse, Stmt
 
 from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.intrinsics.warp import LOCAL
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import find, is_call, mark, rebuilt, rewrite, sequence, shape_of, statements
-from tir_kernels.lowering.launch import Launch
-
-NEUTRAL = {tirx.Mul: 1.0, tirx.Sub: 0.0}
-
-
-def add_shortcuts(body: Stmt, launch: Launch) -> Stmt:
-    done: list[Stmt] = []
-    for seldom, group in groupby(statements(body), lambda stmt: bool(mark(stmt, marks.SELDOM))):
-        if seldom:
-            done.append(skip_if_neutral(list(group)))
-        else:
-            done += [rebuilt(s, add_shortcuts(s.body, launch)) if mark(s, SCAN) else unswitch(s) for s in group]
-    return sequence(done)
+from tir_kernels.lowering.ir import (
+    buffers,
+    find,
+    is_call,
+    leaves,
+    mark,
+    rebuilt,
+    rewrite,
+    sequence,
+    shape_of,
+    statements,
+)
 
 
-def skip_if_neutral(nests: list[Stmt]) -> Stmt:
-    """Each nest is x * a[row] or x - a[row]. Where every `a` of the warp is 1, or 0, they only rename registers."""
-    tests: dict[tirx.Buffer, list[Expr]] = {}
-    for store in find(nests, BufferStore):
-        by_row = store.value.b.source
-        tests[by_row] = [by_row[at] != NEUTRAL[type(store.value)] for at in product(*map(range, shape_of(by_row)))]
-    needed = T.cuda.any_sync(T.uint32(0xFFFFFFFF), tirx.any(*(test for some in tests.values() for test in some)))
-    renamed = rewrite(sequence(nests), BufferStore, lambda s: BufferStore(s.buffer, s.value.a, s.indices))
-    return IfThenElse(needed != 0, sequence(nests), renamed)
+def add_shortcuts(body: Stmt) -> Stmt:
+    alarms = [nest for nest in leaves(body) if mark(nest, marks.ALARM)]
+    skipped = unneeded(leaves(body))
+
+    def visit(root: Stmt) -> Stmt:
+        done: list[Stmt] = []
+        for seldom, group in groupby(statements(root), lambda stmt: bool(mark(stmt, marks.SELDOM)) or stmt in skipped):
+            nests = list(group)
+            if seldom:
+                calm = [as_usual(nest) for nest in nests if nest not in skipped]
+                done.append(IfThenElse(is_raised(*results(alarms[0])), sequence(nests), sequence(calm)))
+            else:
+                done += [rebuilt(stmt, visit(stmt.body)) if mark(stmt, SCAN) else unswitch(stmt) for stmt in nests]
+        return sequence(done)
+
+    return visit(body)
+
+
+def results(nest: Stmt) -> list[Buffer]:
+    return buffers(nest, LOCAL, BufferStore)
+
+
+def is_raised(alarm: Buffer) -> Expr:
+    """In any thread of the warp, since the nests may shuffle."""
+    own = tirx.any(*(alarm[at] != 0 for at in product(*map(range, shape_of(alarm)))))
+    return T.cuda.any_sync(T.uint32(0xFFFFFFFF), own) != 0
+
+
+def as_usual(nest: Stmt) -> Stmt:
+    def copy(store: BufferStore) -> Stmt:
+        return BufferStore(store.buffer, find(store.value, TensorLoad)[0], store.indices)
+
+    return rewrite(nest, BufferStore, copy) if mark(nest, marks.SELDOM) else nest
+
+
+def only_sets_registers(nest: Stmt) -> bool:
+    plain = isinstance(nest, For) and not nest.annotations and not find(nest, tirx.Evaluate)
+    return plain and all(store.buffer.scope() == LOCAL for store in find(nest, BufferStore))
+
+
+def unneeded(program: list[Stmt]) -> list[Stmt]:
+    """The nests after an alarm whose results matter only if it is raised."""
+    start = next((n + 1 for n, stmt in enumerate(program) if mark(stmt, marks.ALARM)), len(program))
+    nests = list(filter(only_sets_registers, program[start:]))
+    needed = [stmt for stmt in program if stmt not in nests]
+    while needed:
+        read = set(buffers(list(map(as_usual, needed)), LOCAL, TensorLoad))
+        needed = [nest for nest in nests if read.intersection(results(nest))]
+        nests = [nest for nest in nests if nest not in needed]
+    return nests
 
 
 def unswitch(nest: Stmt) -> Stmt:

@@ -56,10 +56,10 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         k, to_logits = keys.load("k", x.batch.K, spec.head_dim), x.variant.on(tile)
         logits, _ = to_logits(product("dots", q, k))
         v = keys.load("v", x.batch.V, spec.value_dim)
-        softmax = Softmax(logits, x.variant.gain, peak, new_peak, exact=spec.dtype == "float32")
+        softmax = Softmax(logits, x.variant.gain, peak, new_peak, sums, exact=spec.dtype == "float32")
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
-        rescaled = blocks.seldom("rescaled", acc.shape, lambda i, d: rescale(i, None, acc[i, d]))
-        p = x.operand(tile, softmax.weights(sums, new_sums))
+        rescaled = blocks.seldom("rescaled", acc, lambda value, i, d: rescale(i, None, value))
+        p = x.operand(tile, softmax.weights(new_sums))
         product(new_acc, p, transposed(v), lambda i, d: rescaled[i, d], config.staged)
 
     total = row_sums("total", sums)
@@ -79,8 +79,8 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         keys, tile = work.step(n)
         to_logits = x.variant.on(tile)
         dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
-        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, exact=True)
-        p = x.operand(tile, softmax.weights(sums, new_sums))
+        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, sums, exact=True)
+        p = x.operand(tile, softmax.weights(new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
         with scan("values", count(narrow(x.Out.shape[-1])[0], chunk)) as (c, _):

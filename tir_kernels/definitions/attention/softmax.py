@@ -7,51 +7,67 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.rescale import LOWEST
-from tir_kernels.definitions.blocks import View, add_up, compute, f32, temporary
+from tir_kernels.definitions.blocks import Index, View, add_up, compute, f32, fold, seldom, temporary
 
 WAYS = 4  # a row's weights go, pair by pair, into this many partial sums, which meet only at the end
 SLACK = 8.0  # a row's peak moves only once a weight would pass 2^8, so earlier results seldom need rescaling
 MODEST = 256.0  # an exponent up to this size is rounded by less than 2^-16
 
 
+def column(way: Expr, n: Index) -> Expr:
+    """The nth of the columns that go into one partial sum."""
+    return (n // 2 * WAYS + way) * 2 + n % 2
+
+
 class Softmax:
-    """Brings the peaks up to date. `gain` turns a logit into an exponent of two.
+    """Brings the peaks and the rows' sums up to date. `gain` turns a logit into an exponent of two.
 
     A weight is 2^(logit * gain - peak * gain), which takes one fma. But peak * gain is rounded, so a huge peak is
     subtracted first. With `exact`, every peak is, and a step's weights are summed apart.
     """
 
-    def __init__(self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, exact: bool) -> None:
-        (rows, cols), self.gain = logits.shape, gain
-        top = blocks.fold(temporary("row_max", (rows,)), cols, lambda i: LOWEST, T.max, lambda i, j: logits[i, j])
-        blocks.assign(new_peak, lambda i: tirx.Select((top[i] - peak[i]) * gain > SLACK, top[i], peak[i]))
+    def __init__(self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, sums: Buffer, exact: bool) -> None:
+        (rows, cols), self.gain, self.exact = logits.shape, gain, exact
+
+        def is_passed(peak: Expr, logit: Expr) -> Expr:
+            return (peak - logit) * gain < -SLACK
+
+        def is_huge(peak: Expr) -> Expr:
+            return tirx.const(False) if exact else T.abs(peak * gain) > MODEST
+
+        tops = temporary("tops", (rows, WAYS))
+        first, rest = (lambda i, w: logits[i, column(w, 0)]), (lambda i, w, n: logits[i, column(w, n + 1)])
+        fold(tops, cols // WAYS - 1, first, T.max, rest)
+        blocks.alarm(tops.shape, lambda i, w: T.Or(is_passed(peak[i], tops[i, w]), is_huge(peak[i])))
+
+        top = fold(temporary("top", (rows,)), WAYS, lambda i: LOWEST, T.max, lambda i, w: tops[i, w])
+        seldom(new_peak, peak, lambda old, i: tirx.Select(is_passed(old, top[i]), top[i], old))
         self.decay = compute("decay", (rows,), lambda i: T.exp2((peak[i] - new_peak[i]) * gain))
-        self.logits, self.peak = logits, new_peak
-        self.huge = None if exact else compute("huge", (rows,), lambda i: self.if_huge(new_peak[i]))
+        self.sums = seldom("decayed", sums, lambda total, i, w: total * self.decay[i])
+        self.logits: Buffer | View = logits
+        self.peak = new_peak
+        if not exact:
+            huge = compute("huge", (rows,), lambda i: tirx.Select(is_huge(new_peak[i]), new_peak[i], f32(0)))
+            self.peak = seldom("near_peak", new_peak, lambda value, i: value - huge[i])
+            self.logits = seldom("near", logits, lambda logit, i, j: logit - huge[i])
 
-    def if_huge(self, peak: Expr) -> Expr:
-        return tirx.Select(T.abs(peak * self.gain) > MODEST, peak, f32(0))
-
-    def weights(self, sums: Buffer, new_sums: Buffer) -> Buffer:
+    def weights(self, new_sums: Buffer) -> Buffer:
         """Adds them to the rows' sums as well."""
-        logits, peak, huge, gain = self.logits, self.peak, self.huge, self.gain
-        if huge is None:
-            weights = compute("weights", logits.shape, lambda i, j: T.exp2((logits[i, j] - peak[i]) * gain))
-        else:
-            near = blocks.seldom("near", logits.shape, lambda i, j: logits[i, j] - huge[i])
-            weights = compute(
-                "weights", near.shape, lambda i, j: T.exp2(near[i, j] * gain + (huge[i] - peak[i]) * gain)
-            )
+        logits, peak, gain, sums = self.logits, self.peak, self.gain, self.sums
 
-        def term(i: Expr, w: Expr, n: Expr) -> Expr:
-            return weights[i, (n * WAYS + w) * 2] + weights[i, (n * WAYS + w) * 2 + 1]
+        def exponent(i: Expr, j: Expr) -> Expr:
+            return (logits[i, j] - peak[i]) * gain if self.exact else logits[i, j] * gain + peak[i] * -gain
 
+        def pair(i: Expr, w: Expr, n: Expr) -> Expr:
+            return weights[i, column(w, 0) + 2 * WAYS * n] + weights[i, column(w, 1) + 2 * WAYS * n]
+
+        weights = compute("weights", logits.shape, lambda i, j: T.exp2(exponent(i, j)))
         pairs = logits.shape[1] // (2 * WAYS)
-        if huge is None:
-            step = add_up(temporary("step_sums", sums.shape), pairs, term)
-            blocks.assign(new_sums, lambda i, w: sums[i, w] * self.decay[i] + step[i, w])
+        if self.exact:
+            step = add_up(temporary("step_sums", sums.shape), pairs, pair)
+            blocks.assign(new_sums, lambda i, w: sums[i, w] + step[i, w])
         else:
-            add_up(new_sums, pairs, term, lambda i, w: sums[i, w] * self.decay[i])
+            add_up(new_sums, pairs, pair, lambda i, w: sums[i, w])
         return weights
 
 

@@ -20,7 +20,7 @@ def specialize(body: Stmt, launch: Launch) -> tuple[Stmt, shared.Pool]:
     body = rings.on_slots(body)
     managed = [*rings.buffers, *staging]
     before, consumer = consume(body, launch, rings, managed)
-    consumers = [*before, grid.each_tile(shortcuts.add_shortcuts(consumer, launch)), stores.finish()]
+    consumers = [*before, grid.each_tile(shortcuts.add_shortcuts(consumer)), stores.finish()]
     producer = [grid.each_tile(rings.produce(body)), *rings.drain()]
     body = grid.assemble([*rings.initialize(), *maps.prefetch()], rings.reset(), producer, consumers)
     pool = shared.Pool(body, managed)

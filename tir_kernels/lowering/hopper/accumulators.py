@@ -12,7 +12,7 @@ from tir_kernels.intrinsics.warp import LOCAL
 from tir_kernels.intrinsics.wgmma import ACCUMULATES
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.program import accumulator, reads, writes
-from tir_kernels.lowering.ir import find, is_extern, mark, rebuilt, reindex, rewrite, sequence, statements
+from tir_kernels.lowering.ir import find, is_extern, leaves, mark, rebuilt, reindex, rewrite, sequence, statements
 
 
 def copied(stmt: Stmt) -> tuple[Buffer, Buffer] | None:
@@ -28,10 +28,6 @@ def copied(stmt: Stmt) -> tuple[Buffer, Buffer] | None:
 
 def clears(stmt: Stmt) -> bool:
     return all(isinstance(store.value, tirx.FloatImm) and store.value.value == 0 for store in find(stmt, BufferStore))
-
-
-def leaves(body: Stmt) -> list[Stmt]:
-    return [leaf for stmt in statements(body) for leaf in (leaves(stmt.body) if mark(stmt, SCAN) else [stmt])]
 
 
 def keep_in_place(body: Stmt) -> Stmt:

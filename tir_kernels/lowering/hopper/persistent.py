@@ -45,7 +45,7 @@ class Grid:
         """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""
         wave, tile, own = Var("wave", "int32"), Var("tile", "int32"), T.truncdiv(self.launch.block, self.launch.cluster)
         place = tirx.Select(tirx.truncmod(wave, 2) == 0, own, self.clusters - 1 - own)
-        work = sequence([*locate_block(self.loops, tile, snake=True), *self.ranks, *self.launch.follow(), body])
+        work = sequence([*locate_block(self.loops, tile, persistent=True), *self.ranks, *self.launch.follow(), body])
         turn = sequence([Bind(tile, wave * self.clusters + place), when([tile < self.tiles], work)])
         waves = T.truncdiv(self.tiles - 1, self.clusters) + 1
         return For(wave, 0, waves, ForKind.SERIAL, turn, None, {"disable_unroll": True})
