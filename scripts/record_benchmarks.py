@@ -1,13 +1,17 @@
-"""Asks for every kernel that `tir-kernels bench` and `check` use, with no GPU and no launch: set TIR_KERNELS_RECORD."""
+"""Asks for the kernels of the benchmarks, with no GPU and no launch: set TIR_KERNELS_RECORD."""
 
 from functools import partial
+from typing import Annotated
 
 import torch
+import typer
 from rich.progress import track
 
 from tir_kernels.bench.cases import Case
 from tir_kernels.bench.checks import CHECKS, check_operator
 from tir_kernels.bench.suites import SUITES
+from tir_kernels.cli.bench import select
+from tir_kernels.cli.options import plain_errors
 from tir_kernels.cli.tracing import trace
 from tir_kernels.runtime import Target
 from tir_kernels.specs import CARDS
@@ -21,8 +25,13 @@ def call_once(case: Case) -> None:
         contest.ours[0]()
 
 
-if __name__ == "__main__":
-    calls = [partial(call_once, case) for case in dict.fromkeys(c for suite in SUITES.values() for c in suite.cases)]
-    calls += [partial(check_operator, name, CPU, torch.float16) for name in CHECKS]
-    for call in track(calls, "Recording"):
+def main(suites: Annotated[list[str] | None, typer.Argument(help="By default all, and `check` too.")] = None) -> None:
+    with plain_errors():
+        cases = dict.fromkeys(case for name in select(suites, SUITES) for case in SUITES[name].cases)
+    checks = [] if suites else [partial(check_operator, name, CPU, torch.float16) for name in CHECKS]
+    for call in track([*(partial(call_once, case) for case in cases), *checks], "Recording"):
         trace(call, Target(CARDS["A100"], "sm_80"))
+
+
+if __name__ == "__main__":
+    typer.run(main)

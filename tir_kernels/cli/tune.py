@@ -108,12 +108,9 @@ def tune(
                     ending = ending if count else "The search is complete."
                 else:
                     with closing(Lab(journal, target.card, limits.jobs, limits.timeout)) as lab:
-                        session.start_seeds(planned, lab)
-                        session.search_all(session.pool_for(planned, journal), lab, limits)
-                        verdict.run_races(planned, lab, kernels)
+                        session.tune(planned, lab, limits)
                     abandoned, ending = lab.abandoned, f"Every trial is in {journal.path}."
                 winners = verdict.write_records(planned, journal, kernels, out)
                 ending = f"{sum(map(bool, winners.values()))} records written to {out}. {ending}"
         typer.echo("\n".join([*report.lines(planned, journal, winners), ending]))
-        if abandoned:
-            raise ValueError("\n".join(f"{task} could not be tuned: {why}" for task, why in abandoned.items()))
+        report.refuse(abandoned)

@@ -14,7 +14,7 @@ from tir_kernels.ops.activations import GRADIENTS
 from tir_kernels.ops.checks import NAMES
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import alignment, has_dense_rows, in_vectors, one_pass
-from tir_kernels.runtime.choice.products import gemm_parts
+from tir_kernels.runtime.choice.waves import gemm_parts
 from tir_kernels.specs import Gemm, SumParts
 
 gemm_spec = cache(Gemm)

@@ -1,7 +1,6 @@
 """A round of candidates as source files, to be linked and measured on a machine that has the card but no TVM."""
 
 import json
-import time
 from contextlib import closing
 from dataclasses import astuple
 from pathlib import Path
@@ -13,7 +12,7 @@ from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.specs import Card, Kernel
 from tir_kernels.tuning.journal import Journal
 from tir_kernels.tuning.lab import Lab, needs, store_in
-from tir_kernels.tuning.session import ROUND, Limits, Pool, progress_bar, working_in
+from tir_kernels.tuning.session import ROUND, Limits, Pool, try_all, working_in
 from tir_kernels.tuning.tasks import Task
 from tir_kernels.tuning.verdict import run_races
 
@@ -83,15 +82,6 @@ def measure(folder: Path, card: Card, limits: Limits) -> tuple[list[Task], Journ
         described = ":".join(map(str, astuple(card)))
         raise ValueError(f"the batch is for {foreign[0].name}, not this card: export it with --card '{described}'")
     with working_in(folder, tasks) as journal, closing(Lab(journal, card, limits.jobs, limits.timeout)) as lab:
-        turns = sorted(((n, task, k) for task in tasks for n, k in enumerate(batch[task])), key=lambda turn: turn[0])
-        for _, task, kernel in turns:
-            lab.submit(task, kernel)
-        deadline, total = limits.deadline(tasks), len(lab.pending)
-        with progress_bar() as progress:
-            bar = progress.add_task("Measuring", total=total)
-            while lab.pending and time.monotonic() < deadline:
-                lab.step(deadline)
-                progress.update(bar, completed=total - len(lab.pending))
-        lab.drop_pending()
+        try_all(batch, lab, limits)
         run_races(tasks, lab, limits.kernels)
         return tasks, journal, lab.abandoned

@@ -22,3 +22,8 @@ def lines(tasks: list[Task], journal: Journal, winners: dict[Task, Kernel | None
             yield f"  {times}, {gain(race, winner):.2f}x with {winner.config}"
         else:
             yield f"  {microseconds(race, None):.1f} us: the heuristic's config stays"
+
+
+def refuse(abandoned: dict[Task, str]) -> None:
+    if abandoned:
+        raise ValueError("\n".join(f"{task} could not be tuned: {why}" for task, why in abandoned.items()))

@@ -16,6 +16,7 @@ from tir_kernels.specs import Kernel
 from tir_kernels.tuning.journal import Journal
 from tir_kernels.tuning.lab import Lab
 from tir_kernels.tuning.tasks import Task
+from tir_kernels.tuning.verdict import run_races
 
 if TYPE_CHECKING:
     from tir_kernels.tuning.search import Search
@@ -58,20 +59,12 @@ def progress_bar() -> Progress:
 
 
 class Pool:
-    """Searches that start from their seeds and the journal, and each try what the others have built for their spec.
+    """Searches that start from their seeds and the journal, and each try what the others have built for their spec."""
 
-    The `apart` ones see only their own proposals, so that they can be compared.
-    """
-
-    def __init__(self, journal: Journal, sharing: list["Search"]) -> None:
-        self.journal, self.sharing = journal, sharing
-        self.apart: dict[Search, int] = {}  # with the number of trials of each
-        for search in sharing:
+    def __init__(self, journal: Journal, searches: list["Search"]) -> None:
+        self.journal, self.searches = journal, searches
+        for search in searches:
             search.asked |= dict.fromkeys([*search.task.seeds, *journal.trials[search.task]])
-
-    @property
-    def searches(self) -> list["Search"]:
-        return [*self.sharing, *self.apart]
 
     def waiting(self, search: "Search") -> list[Kernel]:
         trials = self.journal.trials[search.task]
@@ -84,8 +77,7 @@ class Pool:
     def propose(self, search: "Search", count: int) -> list[tuple[Task, Kernel]]:
         self.learn(search)
         kernels = search.propose(count)
-        others = self.sharing if search in self.sharing else []
-        shared = [(other, k) for k in kernels for other in others if other.admits(k) and k not in other.asked]
+        shared = [(other, k) for k in kernels for other in self.searches if other.admits(k) and k not in other.asked]
         for other, kernel in shared:
             other.asked[kernel] = None
         return [*((search.task, kernel) for kernel in kernels), *((other.task, kernel) for other, kernel in shared)]
@@ -99,35 +91,50 @@ def pool_for(tasks: list[Task], journal: Journal) -> Pool:
     return Pool(journal, search.searches_for(tasks, search.open_database(journal.path.parent)))
 
 
-def start_seeds(tasks: list[Task], lab: Lab) -> None:
-    """First of all, so that they build while MetaSchedule loads."""
-    for task in tasks:
+def tune(tasks: list[Task], lab: Lab, limits: Limits) -> None:
+    """Leaves the trials and the final races in the lab's journal."""
+    for task in tasks:  # first of all, so that the seeds build while MetaSchedule loads
         for kernel in task.seeds:
             lab.submit(task, kernel)
+    search_all(pool_for(tasks, lab.journal), lab, limits)
+    run_races(tasks, lab, limits.kernels)
+
+
+def try_all(candidates: dict[Task, list[Kernel]], lab: Lab, limits: Limits) -> None:
+    """The tasks take turns, so that all have their share if the time runs out."""
+    turns = [(n, task, kernel) for task, kernels in candidates.items() for n, kernel in enumerate(kernels)]
+    for _, task, kernel in sorted(turns, key=lambda turn: turn[0]):
+        lab.submit(task, kernel)
+    deadline, total = limits.deadline(list(candidates)), len(lab.pending)
+    with progress_bar() as progress:
+        bar = progress.add_task("Measuring", total=total)
+        while lab.pending and time.monotonic() < deadline:
+            lab.step(deadline)
+            progress.update(bar, completed=total - len(lab.pending))
+    lab.drop_pending()
 
 
 def search_all(pool: Pool, lab: Lab, limits: Limits) -> None:
-    deadline = limits.deadline([search.task for search in pool.sharing])
-    goals = dict.fromkeys(pool.sharing, limits.trials) | pool.apart
+    deadline, goal = limits.deadline([search.task for search in pool.searches]), limits.trials
 
     def is_hungry(search: "Search") -> bool:
         """A search that ran far ahead of its results would learn nothing from them."""
         ahead = max(ROUND, 2 * lab.jobs // len(pool.searches) - ROUND)
-        ended = search.exhausted or len(search.asked) >= goals[search] or search.task in lab.abandoned
+        ended = search.exhausted or len(search.asked) >= goal or search.task in lab.abandoned
         return not ended and len(pool.waiting(search)) <= ahead
 
     with progress_bar() as progress:
-        bar = progress.add_task("Tuning", total=sum(goals.values()))
+        bar = progress.add_task("Tuning", total=goal * len(pool.searches))
         while time.monotonic() < deadline:
-            if lab.backlog < 1.5 * lab.jobs and (hungry := list(filter(is_hungry, goals))):
-                search = min(hungry, key=lambda each: (each not in pool.apart, len(each.asked)))
-                for task, kernel in pool.propose(search, min(ROUND, goals[search] - len(search.asked))):
+            if lab.backlog < 1.5 * lab.jobs and (hungry := list(filter(is_hungry, pool.searches))):
+                search = min(hungry, key=lambda each: len(each.asked))
+                for task, kernel in pool.propose(search, min(ROUND, goal - len(search.asked))):
                     lab.submit(task, kernel)
             elif lab.pending:
                 lab.step(deadline)
             else:
                 break
-            done = (min(len(each.asked), len(pool.journal.trials[each.task]), goal) for each, goal in goals.items())
+            done = (min(len(each.asked), len(pool.journal.trials[each.task]), goal) for each in pool.searches)
             progress.update(bar, completed=sum(done))
     lab.drop_pending()
     for search in pool.searches:

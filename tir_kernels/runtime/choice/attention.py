@@ -33,22 +33,32 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     else:
         rows, warps, together = 128, 8, 1
     steps = [(64, 2), (64, 1), (32, 2), (32, 1), (16, 1)][2 * single :]
-    steps = [(128, 1)] * (widest > 128 and not (busy or spec.mask)) + steps
-    hold_q = widest <= 64 and not (busy or spec.mask)
+    plain = not (busy or spec.mask)
+    hold_q = widest <= 64 and plain
+    steps = [(128, 1)] * (widest > 128 and plain) + [(64, 1)] * hold_q + steps
     tiles = [AttentionConfig(rows, cols, warps, stages, hold_q) for cols, stages in steps]
     tiles += [AttentionConfig(rows // 2, cols, warps // 2, stages) for cols, stages in steps]
     tiles += [AttentionConfig(32, 16, 2, 1)] * (together == 1)
     configs = {"long": first_fit(spec, card, *tiles, together=together)}
+    if (configs["long"].rows, warps) == (128, 4):
+        configs["few"] = replace(configs["long"], rows=64, stages=1, hold_q=plain)
     if not spec.dropout:  # its draws are tied to tiles of consecutive queries
         short = (AttentionConfig(16, cols, 1, stages, split=True) for cols, stages in ((32, 3), (32, 2), (16, 2)))
         configs["short"] = first_fit(spec, card, *short, together=2)
     return configs
 
 
-def forward_regime(spec: Attention, sizes: tuple[int, ...], card: Card) -> str:
+def is_short(sizes: tuple[int, ...], card: Card) -> bool:
     B, H, _, L, S = sizes
     crowded = card.multiprocessors < B * H
-    return "short" if (L <= 16 and (S > 256 or crowded)) or (L <= 64 and S > 1024 and not crowded) else "long"
+    return (L <= 16 and (S > 256 or crowded)) or (L <= 64 and S > 1024 and not crowded)
+
+
+def forward_regime(spec: Attention, sizes: tuple[int, ...], card: Card) -> str:
+    """Tiles of 64 queries are an eighth slower than those of 128, unless these idle the card or pad much."""
+    B, H, _, L, _ = sizes
+    few = B * H * cover(L, 128) <= 1.5 * card.multiprocessors or 9 * cover(L, 64) < 16 * cover(L, 128)
+    return "short" if is_short(sizes, card) else "few" if few else "long"
 
 
 def key_parts(config: AttentionConfig, sizes: tuple[int, ...], card: Card) -> int:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tir_kernels.runtime.choice.attention import key_parts
 from tir_kernels.runtime.choice.fitting import cover
-from tir_kernels.runtime.choice.products import gemm_parts
+from tir_kernels.runtime.choice.waves import gemm_parts
 from tir_kernels.specs import BYTES, AttentionConfig, BackwardConfig, Card, GemmConfig, Kernel, QuantizedMatmul
 
 REGISTERS = 65536  # of a multiprocessor, on every card since Kepler

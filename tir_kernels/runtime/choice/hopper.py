@@ -5,6 +5,7 @@ from functools import partial
 
 from tir_kernels.runtime.choice import attention, products
 from tir_kernels.runtime.choice.fitting import cover, first_fit
+from tir_kernels.runtime.choice.waves import Tile, configs_of, soonest
 from tir_kernels.specs import (
     Attention,
     AttentionBackward,
@@ -17,45 +18,31 @@ from tir_kernels.specs import (
 )
 
 Sizes = tuple[int, ...]
-Tile = partial(GemmConfig, specialized=True)
+wgmma = partial(GemmConfig, specialized=True)
 
-# Each with the time of one wave of its tiles, in microseconds on an H200 at K = 4096.
 GEMM_TILES = {
-    "large": (Tile(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 47.0),
-    "medium": (Tile(128, 128, 64, 8, stages=6, outgoing=2), 26.5),
-    "small": (Tile(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
+    "large": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 47.0),
+    "medium": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 26.5),
+    "small": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
 }
 QUANTIZED_TILES = {
-    "128 rows": (Tile(128, 128, 128, 1, 8, stages=4), 24.5),
-    "64 rows": (Tile(64, 128, 128, 1, 8, slices=2), 15.5),
-    "32 rows": (Tile(32, 64, 128, 1, 4, slices=4), 6.3),
-    "16 rows": (Tile(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
+    "128 rows": Tile(wgmma(128, 128, 128, 1, 8, stages=4), 24.5),
+    "64 rows": Tile(wgmma(64, 128, 128, 1, 8, slices=2), 15.5),
+    "32 rows": Tile(wgmma(32, 64, 128, 1, 4, slices=4), 6.3),
+    "16 rows": Tile(wgmma(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
 }
 
 
-def soonest(tiles: dict[str, tuple[GemmConfig, float]], sizes: Sizes, card: Card) -> str:
-    batches, M, N, _ = sizes
-
-    def time(name: str) -> float:
-        tile, wave = tiles[name]
-        blocks = batches * cover(M, tile.rows * tile.cluster) * tile.cluster * cover(N, tile.cols)
-        return cover(blocks, card.multiprocessors) * wave
-
-    return min(tiles, key=time)
+def gemm_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
+    return GEMM_TILES | {name: products.gemm_tiles(spec, card)[name] for name in ("skinny", "deep")}
 
 
 def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
-    if spec.dtype == "float32" or spec != products.aligned(spec):
-        return {}
-    streaming = products.gemm_configs(spec, card)
-    return {name: tile for name, (tile, _) in GEMM_TILES.items()} | {n: streaming[n] for n in ("skinny", "deep")}
+    return {} if spec.dtype == "float32" or spec != products.aligned(spec) else configs_of(gemm_tiles(spec, card))
 
 
 def gemm_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
-    (batches, M, N, _), older = sizes, products.gemm_regime(spec, sizes, card)
-    if older == "skinny" or (older == "deep" and batches * cover(M, 64) * cover(N, 128) < 0.2 * card.multiprocessors):
-        return older
-    return soonest(GEMM_TILES, sizes, card)
+    return soonest(gemm_tiles(spec, card), sizes, card)
 
 
 def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
@@ -87,7 +74,7 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         for ahead, outgoing in ((True, 2), (False, 2), (False, 1))
         if cols <= most
     ]
-    configs = attention.forward_configs(spec, card) | {"long": first_fit(spec, card, *tiles)}
+    configs = {"long": first_fit(spec, card, *tiles), "short": attention.forward_configs(spec, card)["short"]}
     if narrow and not (spec.mask or spec.softcap or spec.formula):  # a third group has work while two take exponentials
         configs["tall"] = tile(192, 128, 12, 3, ahead=True, turns=True)
     return configs
@@ -96,8 +83,7 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
 def forward_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
     B, H, _, L, _ = sizes
     tall, long = (cover(B * H * cover(L, rows), card.multiprocessors) * rows for rows in (192, 128))
-    older = attention.forward_regime(spec, sizes, card)
-    return "tall" if older == "long" and tall < 1.25 * long else older
+    return "short" if attention.is_short(sizes, card) else "tall" if tall < 1.25 * long else "long"
 
 
 def backward_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:

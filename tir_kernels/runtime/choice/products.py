@@ -1,11 +1,11 @@
 """Configs of the dense and the quantized products. Sizes are (batches, M, N, K)."""
 
 from dataclasses import fields, replace
+from functools import cache, partial
 
-from tir_kernels.runtime.choice.fitting import cover, first_fit
+from tir_kernels.runtime.choice.fitting import first_fit
+from tir_kernels.runtime.choice.waves import Tile, configs_of, soonest
 from tir_kernels.specs import BYTES, CPU, Card, Dequantize, Gemm, GemmConfig, QuantizedMatmul
-
-PIECE = 512  # the least of K that is worth a thread block of its own
 
 
 def aligned(spec: Gemm) -> Gemm:
@@ -22,40 +22,36 @@ def is_worth_copying(sizes: tuple[int, ...], card: Card) -> bool:
     return card != CPU and min(sizes[1:3]) >= 512
 
 
-def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
-    if card == CPU:
-        return {"any": GemmConfig(32, 64, 128, staged=True)}
+@cache
+def gemm_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     line = 128 // BYTES[spec.dtype]  # so many of K fill a line of memory
     if needs_registers(spec):
         medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
-        return {"medium": medium, "deep": replace(medium, split=True)}
-    return {
-        "medium": GemmConfig(64, 128 if line == 64 else 64, line, 2, 2, stages=4),
-        "large": GemmConfig(128, 128, line // 2, 2, 2, stages=4),
-        "skinny": first_fit(spec, card, *(GemmConfig(16, 32, line, slices=4, stages=n) for n in (4, 3))),
-        "deep": GemmConfig(64, 64, line, 2, 2, stages=4, split=True),
+        return {"medium": Tile(medium, 35), "deep": Tile(replace(medium, split=True), 40)}
+
+    def fit(config: GemmConfig, wave: float) -> Tile:
+        return Tile(first_fit(spec, card, config, replace(config, stages=config.stages - 1)), wave)
+
+    square = GemmConfig(64, 64, line, 2, 2, stages=4)
+    tiles = {
+        "medium": Tile(square, 15.3) if spec.dtype == "float32" else Tile(replace(square, cols=128), 22.3),
+        "large": Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=4), 38),
+        "deep": Tile(replace(square, split=True), 21),
     }
+    if spec == aligned(spec):
+        tiles["skinny"] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.7)
+    if spec == aligned(spec) and spec.dtype != "float32":
+        tiles["small"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.6)
+        tiles["huge"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
+    return {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
+
+
+def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
+    return {"any": GemmConfig(32, 64, 128, staged=True)} if card == CPU else configs_of(gemm_tiles(spec, card))
 
 
 def gemm_regime(spec: Gemm, sizes: tuple[int, ...], card: Card) -> str:
-    batches, M, N, K = sizes
-
-    def blocks(rows: int, cols: int) -> float:
-        """For each multiprocessor."""
-        return batches * cover(M, rows) * cover(N, cols) / card.multiprocessors
-
-    if M <= 32 and spec == aligned(spec) and (blocks(16, 32) >= 0.5 or K < 4 * PIECE):
-        return "skinny"
-    if blocks(64, 128) < 0.5 and K >= 2 * PIECE:
-        return "deep"
-    return "large" if M > 64 and blocks(128, 128) >= 0.9 else "medium"
-
-
-def gemm_parts(config: GemmConfig, sizes: tuple[int, ...], card: Card) -> int:
-    """Into how many parts a split product cuts K: enough for two blocks a multiprocessor."""
-    batches, M, N, K = sizes
-    tiles = batches * cover(M, config.rows) * cover(N, config.cols)
-    return max(1, min(2 * card.multiprocessors // tiles, K // PIECE))
+    return "any" if card == CPU else soonest(gemm_tiles(spec, card), sizes, card)
 
 
 def dequantizer(spec: QuantizedMatmul) -> Dequantize:
@@ -66,25 +62,35 @@ def is_worth_dequantizing(sizes: tuple[int, ...]) -> bool:
     return sizes[1] > 384
 
 
+def quantized_config(spec: QuantizedMatmul, card: Card, *shape: int) -> GemmConfig:
+    """With fewer slices or stages, if those asked for do not fit."""
+    rows, cols, warps, slices, stages = shape
+    shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
+    return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
+
+
+@cache
+def quantized_tiles(spec: QuantizedMatmul, card: Card) -> dict[str, Tile]:
+    fit = partial(quantized_config, spec, card)
+    return {
+        "16 rows, narrow": Tile(fit(16, 32, 1, 8, 3), 3.1),
+        "16 rows, wide": Tile(fit(16, 64, 1, 4, 3), 4.5),
+        "32 rows": Tile(fit(32, 64, 2, 4, 4), 7.3),
+        "64 rows, narrow": Tile(fit(64, 64, 2, 4, 2), 12.2),
+        "64 rows, wide": Tile(fit(64, 128, 4, 1, 4), 22.5),
+    }
+
+
 def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
     if card == CPU:
         return {"any": GemmConfig(16, 32, 128)}
-
-    def fit(rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
-        shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
-        return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
-
-    return {
-        "8 rows, narrow": fit(8, 32, 1, 8, 3),
-        "8 rows, wide": fit(8, 32, 1, 4, 3),
-        "16 rows, narrow": fit(16, 32, 1, 8, 3),
-        "16 rows, wide": fit(16, 64, 1, 4, 3),
-        "64 rows, narrow": fit(32, 64, 2, 4, 4),
-        "64 rows, wide": fit(64, 128, 4, 2, 4),
-    }
+    fit = partial(quantized_config, spec, card)
+    streaming = {"8 rows, narrow": fit(8, 32, 1, 8, 3), "8 rows, wide": fit(8, 32, 1, 4, 3)}
+    return streaming | configs_of(quantized_tiles(spec, card))
 
 
 def quantized_regime(spec: QuantizedMatmul, sizes: tuple[int, ...], card: Card) -> str:
     _, M, N, _ = sizes
-    rows = 8 if M <= 8 else 16 if M <= 16 else 64
-    return f"{rows} rows, {'narrow' if N * cover(M, 64) <= 40 * card.multiprocessors else 'wide'}"
+    if M <= 8 or card == CPU:
+        return f"8 rows, {'narrow' if 40 * card.multiprocessors >= N else 'wide'}"
+    return soonest(quantized_tiles(spec, card), sizes, card)
