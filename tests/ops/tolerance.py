@@ -45,7 +45,6 @@ def assert_quantized(form, codes, x, bias=None, **options):
     packed, exact = form.pack(codes), form.dequantize(codes)
 
     def formula(x, bias):
-        x = x.contiguous()  # cuBLAS faults on rows that are 2^31 bytes apart
         return reference.linear(x, exact.to(x.dtype), bias, **options)
 
     return assert_matches(lambda x, bias: tk.quantized_linear(x, packed, bias, **options), formula, x, bias)

@@ -22,6 +22,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
+    input = input.contiguous()  # cuBLAS faults on rows that are 2^31 bytes apart
     return ACTIVATIONS[activation](F.linear(input, weight, bias))
 
 
