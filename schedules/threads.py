@@ -56,13 +56,13 @@ def unroll(sch: Schedule, *loops: LoopRV) -> None:
         sch.unroll(loop)
 
 
-def launch(sch: Schedule, group: int = 1, over: int = 1, uneven: str = "") -> None:
+def launch(sch: Schedule, group: int = 1, over: int = 1, reverse: bool = False) -> None:
     """A thread block for each tile. `group` values of the `over` loops before the last are launched together."""
     loops = sch.get_loops("tile")
     for loop in loops:
         sch.annotate(loop, marks.GRID, 1)
     sch.annotate(loops[-1 - over], marks.GROUP, group)
-    sch.annotate(loops[-1], marks.UNEVEN, uneven)
+    sch.annotate(loops[-1], marks.REVERSE, int(reverse))
 
 
 def by_team(sch: Schedule, block: Block, warps: Warps) -> list[LoopRV]:

@@ -4,7 +4,6 @@ from tvm.s_tir import Schedule
 
 from tir_kernels.definitions.blocks import ADD, ALARM, FOLD, LOAD, MAP, PRODUCT, SELDOM, STORE
 from tir_kernels.intrinsics.warp import SHARED
-from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_in, pipeline
 from tir_kernels.schedules.roles import named, place_buffers, read_index, written
 from tir_kernels.schedules.sm80.steps import elementwise, hold, multiply, results
@@ -16,7 +15,7 @@ HELD = {"q": "qo", "k": "kv", "v": "k", "kv": "kv", "qkv": "v", "mask": ""}  # t
 
 def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     warps = Warps(config.warps)
-    launch(sch, config.group, over=2, uneven=marks.RISING)  # under a causal mask the last tiles take longest
+    launch(sch, config.group, over=2, reverse=True)  # under a causal mask the last tiles take longest
     place_buffers(sch, shared=[] if config.split else results(sch))
     for name in named(sch, LOAD):
         copy_in(sch, name, warps)
@@ -31,7 +30,7 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
     warps = Warps(config.warp_rows, config.warp_cols)
-    launch(sch, config.group, over=2, uneven=marks.RISING if spec.gradients == "q" else marks.FALLING)
+    launch(sch, config.group, over=2, reverse=spec.gradients == "q")
     # Where warps share a row of the scores, each needs the others' weights for the products that follow.
     place_buffers(sch, shared=[*results(sch), *(("p", "ds") if config.warp_cols > 1 else ())])
     for name in named(sch, LOAD):

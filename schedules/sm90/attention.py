@@ -18,7 +18,7 @@ BACKWARD = ("dots", "dp", "new_dv", "dq", "new_dk", "new_dq", "add_dq")
 def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     """The product with V lags: it is issued behind the next step's with K, and runs beside that step's softmax."""
     warps = Warps(config.warps, grouped=True)
-    launch(sch, config.group, over=2, uneven=marks.RISING)
+    launch(sch, config.group, over=2, reverse=True)
     place_buffers(sch, shared=steps.results(sch))
     load_by_tma(sch, config.stages, held=1 + config.ahead)
     others = named(sch, MAP, ALARM, SELDOM, FOLD, STORE)
@@ -33,7 +33,7 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
     warps = Warps(config.warp_rows, config.warp_cols, grouped=True)
-    launch(sch, config.group, over=2, uneven=marks.RISING if spec.gradients == "q" else marks.FALLING)
+    launch(sch, config.group, over=2, reverse=spec.gradients == "q")
     place_buffers(sch, shared=[*steps.results(sch), *(("p", "ds") if config.warp_cols > 1 else ())])
     load_by_tma(sch, config.stages, held=1 + config.ahead)
     others, order = named(sch, MAP, FOLD, STORE), [name for name in BACKWARD if name in named(sch, PRODUCT, ADD)]

@@ -24,6 +24,7 @@ ROLE = "tk.role"
 LOAD, STORE, ADD, MAP, FOLD, PRODUCT = "load", "store", "add", "map", "fold", "product"
 ALARM, SELDOM = "alarm", "seldom"  # maps, of which the first says whether the others change anything
 SCAN = "tk.scan"  # marks the loop of a `scan`
+UNEVEN = "tk.uneven"  # marks the block of `tiles`
 
 f32 = T.float32
 
@@ -78,9 +79,10 @@ def block(name: str, role: str, extents: Sequence[Index], kinds: str = "") -> It
 
 
 @contextmanager
-def tiles(*extents: Index) -> Iterator[list[Expr]]:
-    """The independent pieces of a kernel's work."""
+def tiles(*extents: Index, uneven: Expr | None = None) -> Iterator[list[Expr]]:
+    """The independent pieces of a kernel's work. Where `uneven` holds, their work changes along the last axis."""
     with block("tile", "tile", extents) as at:
+        T.sblock_attr({} if uneven is None else {UNEVEN: uneven})
         T.reads()  # inferred regions would mention values that are known only inside the tile
         T.writes()
         yield at

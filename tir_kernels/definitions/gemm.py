@@ -39,6 +39,11 @@ class Steps:
         return blocks.add_up(total, self.config.slices, lambda i, j, s: ended[s, i, j])
 
 
+def first_row(m: Expr, rows: int, M: Expr, overlap: bool) -> Expr:
+    """With `overlap` the last tile ends at the last row, and repeats some rows bit for bit. TMA pads rows slowly."""
+    return let("top", T.max(T.min(m * rows, M - rows), 0) if overlap else m * rows)
+
+
 def operand(name: str, batches: Sequence[Expr], dtype: str, transposed: bool, transform: Formula) -> Callable:
     """Declares an operand of [batches..., rows, K], perhaps padded with zeros. Gives the function that loads a tile."""
     height, width = sizes(f"{name}_rows {name}_K")
@@ -79,7 +84,8 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
             C, finish = tensor("C", (outer, inner, height, width), spec.dtype), epilogue(spec, height, width)
 
         with tiles(*[P] * config.split, X, Y, count(M, rows), count(N, cols)) as (*part, x, y, m, n):
-            top, left = let("top", m * rows), let("left", n * cols)
+            overlap = config.specialized and not spec.a_transposed  # a stored row is entered only at a whole vector
+            top, left = first_row(m, rows, M, overlap), let("left", n * cols)
             steps = Steps(config, K, sum(part), P)
             sums = blocks.zeros("sums", (*steps.slices, rows, cols))
             with scan("depth", steps.count, sums) as (step, (new_sums,)):

@@ -10,7 +10,7 @@ from tvm.tirx import Buffer, PrimFunc
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, count, let, narrow, scan, sizes, tensor, tiles
 from tir_kernels.definitions.epilogue import epilogue
-from tir_kernels.definitions.gemm import Steps
+from tir_kernels.definitions.gemm import Steps, first_row
 from tir_kernels.specs import Dequantize, GemmConfig, QuantizedMatmul, RowsConfig, packing
 from tir_kernels.specs.packing import WORDS_AN_OUTPUT
 from tir_kernels.specs.products import Codes
@@ -87,7 +87,7 @@ def quantized_matmul(spec: QuantizedMatmul, config: GemmConfig) -> PrimFunc:
         X, weight = tensor("X", (height, length), spec.dtype), Weight(spec)
         Y, finish = tensor("Y", (height, width), spec.dtype), epilogue(spec, height, width)
         with tiles(count(N, cols), count(M, rows)) as (n, m):
-            top, left, steps = let("top", m * rows), let("left", n * cols), Steps(config, K)
+            top, left, steps = first_row(m, rows, M, config.specialized), let("left", n * cols), Steps(config, K)
             sums = blocks.zeros("sums", (*steps.slices, cols, rows))
             with scan("depth", steps.count, sums) as (step, (new_sums,)):
 

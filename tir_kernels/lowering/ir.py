@@ -66,6 +66,10 @@ def when(conditions: Sequence[Expr], body: Stmt) -> Stmt:
     return IfThenElse(tirx.all(*conditions), body, None) if conditions else body
 
 
+def unsigned(value: Expr | int) -> Expr:
+    return tirx.convert(value).astype("uint32")
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
     return conjuncts(condition.a) + conjuncts(condition.b) if isinstance(condition, tirx.And) else [condition]
 

@@ -9,12 +9,13 @@ from tvm.script import tirx as T
 from tvm.sym import Analyzer
 from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, Stmt
 
+from tir_kernels.definitions.blocks import UNEVEN
 from tir_kernels.intrinsics.warp import LOCAL, THREADS, WARP
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, when
+from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, unsigned, when
+from tir_kernels.lowering.tiles import TileOrder
 
 Digit = tuple[int, int]  # (stride, extent): thread // stride % extent
-AT_ONCE = 256  # tiles, of which a large card runs all in one wave, or in two if its blocks are persistent
 
 
 @dataclass
@@ -27,11 +28,12 @@ class Launch:
     digits: dict[Digit, Var] = field(default_factory=dict)
     block: Var = field(default_factory=lambda: Var("block", "int32"))
     early: bool = False  # it may start before the kernel ahead of it in the stream has ended
+    uneven: Expr | None = None  # whether the work of a tile changes along the grid's last loop
+    host: list[Stmt] = field(default_factory=list)  # runs before the launch
     # Where warps specialize.
     producers: int = 0  # threads, behind the others
     blocks: Expr | None = None  # in place of one for each tile
     cluster: int = 1
-    host: list[Stmt] = field(default_factory=list)  # runs before the launch
 
     def follow(self) -> list[Stmt]:
         """Nothing in global memory may be touched before this."""
@@ -74,6 +76,7 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
 
     def visit(stmt: Stmt, dealt: list[Digit]) -> Stmt:
         if isinstance(stmt, s_tir.SBlockRealize):
+            launch.uneven = stmt.block.annotations.get(UNEVEN, launch.uneven)
             always = isinstance(stmt.predicate, tirx.IntImm)
             return when([] if always else [stmt.predicate], visit(stmt.block.body, dealt))
         if isinstance(stmt, tirx.SeqStmt):
@@ -96,64 +99,6 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
     return substitute(body, values), launch
 
 
-def unsigned(value: Expr | int) -> Expr:
-    return tirx.convert(value).astype("uint32")
-
-
-def band_heights(group: Expr, across: For, persistent: bool) -> tuple[Expr, Expr]:
-    """The rows of a band of tiles, and the fewest of the last band, which takes what remains.
-
-    Uneven tiles start heaviest first within a band. Where the card deals them out, the last band must be long enough
-    for its light tiles to fill in beside its heavy ones. Persistent blocks have fixed shares, so then every band must.
-    """
-    if not mark(across, marks.UNEVEN):
-        return group, unsigned(1)
-    rows = T.max(group, T.truncdiv(unsigned(AT_ONCE * (1 if persistent else 2) - 1), unsigned(across.extent)) + 1)
-    return rows if persistent else group, rows
-
-
-def locate_block(grid: list[For], block: Expr, persistent: bool = False) -> list[Stmt]:
-    """Each grid loop's index, from the block's number. One axis of 2^31 blocks has no limit of 65,535.
-
-    For `persistent` blocks, every other band of rows runs through the last loop backwards. The last band never does.
-    """
-    binds: list[Stmt] = []
-
-    def let(value: Expr) -> Expr:
-        binds.append(Bind(Var("place", "uint32"), value))
-        return binds[-1].var
-
-    def settle(loop: For, index: Expr) -> None:
-        index, rising = index.astype("int32"), mark(loop, marks.UNEVEN) == marks.RISING
-        binds.append(Bind(loop.loop_var, loop.extent - 1 - index if rising else index))
-
-    def divide(number: Expr, divisor: Expr) -> tuple[Expr, Expr]:
-        return let(T.truncdiv(number, divisor)), let(tirx.truncmod(number, divisor))
-
-    def peel(number: Expr, loops: list[For], last: bool = False) -> Expr:
-        """Settle these loops. What remains of the number belongs to those around them, unless they are the last."""
-        for loop in reversed(loops):
-            number, index = (number, number) if last and loop is loops[0] else divide(number, unsigned(loop.extent))
-            settle(loop, index)
-        return number
-
-    start = next((n for n, loop in enumerate(grid) if int(mark(loop, marks.GROUP) or 1) > 1), None)
-    if start is None:
-        peel(unsigned(block), grid, last=True)
-        return binds
-    group, fewest = band_heights(unsigned(int(mark(grid[start], marks.GROUP))), grid[-1], persistent)
-    height, width = unsigned(math.prod(loop.extent for loop in grid[start:-1])), unsigned(grid[-1].extent)
-    rest, within = divide(unsigned(block), height * width) if start else (block, unsigned(block))
-    last = let(T.truncdiv(height - T.min(height, fewest), group))
-    band = let(T.min(T.truncdiv(within, group * width), last))
-    column, row = divide(within - band * group * width, tirx.Select(band == last, height - last * group, group))
-    backwards = (last - band) & T.uint32(1) != 0
-    settle(grid[-1], tirx.Select(backwards, width - 1 - column, column) if persistent else column)
-    peel(band * group + row, grid[start:-1], last=True)
-    peel(rest, grid[:start], last=True)
-    return binds
-
-
 def wrap(body: Stmt, launch: Launch) -> Stmt:
     thread, warp = unsigned(launch.thread), Var("warp", "uint32")
     start: list[Stmt] = []
@@ -165,7 +110,9 @@ def wrap(body: Stmt, launch: Launch) -> Stmt:
     blocks = launch.blocks
     if blocks is None:
         blocks = math.prod(loop.extent for loop in launch.grid)
-        start += [*locate_block(launch.grid, launch.block), *launch.follow()]
+        order = TileOrder(launch.grid, launch.uneven)
+        launch.host += order.host
+        start += [*order.locate(launch.block), *launch.follow()]
     # Told that one block a multiprocessor will do, ptxas spends registers on hiding latency.
     body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), sequence([*start, body]))
     axes = [(launch.thread, "threadIdx.x", launch.threads + launch.producers), (launch.block, "blockIdx.x", blocks)]

@@ -2,8 +2,7 @@
 
 GRID = "tk.grid"  # each iteration is a thread block; nested loops make one grid, the innermost fastest
 GROUP = "tk.group"  # = n: blocks start in the order n rows, all of the last loop, the next n rows. Rows run from here
-UNEVEN = "tk.uneven"  # = FALLING or RISING: the work of a tile may change so along this last loop of the grid
-FALLING, RISING = "falling", "rising"
+REVERSE = "tk.reverse"  # its last iterations start first
 
 COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile from global memory
 ASYNC, THROUGH_REGISTERS = "async", "registers"

@@ -26,9 +26,10 @@ from tir_kernels.lowering.ir import (
     statements,
     substitute,
     unrolled,
+    unsigned,
     when,
 )
-from tir_kernels.lowering.launch import Launch, unsigned
+from tir_kernels.lowering.launch import Launch
 
 
 def inject_pipelines(body: Stmt, launch: Launch) -> Stmt:

@@ -8,6 +8,7 @@ from torch import Tensor
 from tir_kernels.ops.checks import FLOATS
 
 VECTOR = 16  # bytes
+LINE = 128  # bytes: rows that start at a multiple of this cost L2 the least
 FARTHEST = 2**31  # the kernels step from row to row with a 32-bit stride
 
 
@@ -33,7 +34,9 @@ def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if x.dtype == dtype and has_dense_rows(x) and alignment(x) == VECTOR:
         return x
     source, length = unique(x), x.shape[-1]
-    copy = source.new_empty((*source.shape[:-1], length + -length % (VECTOR // dtype.itemsize)), dtype=dtype)
+    vector, line = VECTOR // dtype.itemsize, LINE // dtype.itemsize
+    pitch = length + -length % (line if length > 8 * line else vector)
+    copy = source.new_empty((*source.shape[:-1], pitch), dtype=dtype)[..., : length + -length % vector]
     copy[..., :length] = source
     if copy.shape[-1] > length:
         copy[..., length:] = 0

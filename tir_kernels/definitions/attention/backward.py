@@ -32,8 +32,8 @@ def by_keys(x: "Arguments") -> None:
     batch, config, wanted = x.batch, x.config, x.spec.gradients
     outputs = {name: x.gradient(name) for name in "kv" if name in wanted}
     Sums = summed_gradient(batch.rows) if "q" in wanted else None
-    chunks = x.chunks(*outputs.values())
-    with blocks.tiles(*chunks, batch.B, batch.Hkv, count(batch.longest_S, config.rows)) as (*chunk, b, g, t):
+    extents = *x.chunks(*outputs.values()), batch.B, batch.Hkv, count(batch.longest_S, config.rows)
+    with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, g, t):
         entry, left, group = batch.entry(b), let("left", t * config.rows), let("group", batch.group)
         band = x.variant.band(entry)
         first, steps = blocks_of(*band.queries(left, left + config.rows - 1), config.cols, left < entry.S)
@@ -57,7 +57,8 @@ def by_queries(x: "Arguments") -> None:
     """Holds a block of queries and scans the keys: dQ with no atomics."""
     batch, config = x.batch, x.config
     dQ = x.gradient("q")
-    with blocks.tiles(*x.chunks(dQ), batch.B, batch.H, count(batch.longest_L, config.rows)) as (*chunk, b, h, t):
+    extents = *x.chunks(dQ), batch.B, batch.H, count(batch.longest_L, config.rows)
+    with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, h, t):
         entry, top, g = batch.entry(b), let("top", t * config.rows), let("key_head", T.truncdiv(h, batch.group))
         band = x.variant.band(entry)
         first, steps = blocks_of(*band.keys(top, top + config.rows - 1), config.cols, top < entry.L)

@@ -37,7 +37,8 @@ def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
     with blocks.kernel("attention") as builder:
         x = Arguments(spec, config)
         heads, rows = (x.batch.Hkv, x.batch.longest_L * x.batch.group) if config.split else x.dense_extents
-        with blocks.tiles(*narrow(*x.parts), x.batch.B, heads, count(rows, config.rows)) as (*part, b, h, t):
+        extents = *narrow(*x.parts), x.batch.B, heads, count(rows, config.rows)
+        with blocks.tiles(*extents, uneven=None if config.split else x.variant.triangular) as (*part, b, h, t):
             work = Work(x, part, b, h, t)
             peak, sums = work.initial_state()
             total = (scan_wide if config.chunk else scan_keys)(work, peak, sums)

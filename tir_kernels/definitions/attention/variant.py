@@ -153,6 +153,7 @@ class Variant:
         self.scaled = any(change.needs_scale for change in self.changes)
         self.unit = f32(1) if self.scaled else self.scale
         self.gain = self.unit * LOG2_E
+        self.triangular = self.after < batch.longest_S  # as under a causal mask: later queries see more keys
 
     def band(self, entry: Entry) -> Band:
         diagonal = (entry.S - entry.L) * self.bottom_right

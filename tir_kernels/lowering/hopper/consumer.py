@@ -17,8 +17,19 @@ from tir_kernels.lowering import barriers, marks
 from tir_kernels.lowering.hopper.order import STEADY
 from tir_kernels.lowering.hopper.program import Code, is_load, reads, run, unit, writes
 from tir_kernels.lowering.hopper.rings import FULL, Ring, Rings
-from tir_kernels.lowering.ir import buffers, find, item_bytes, mark, rebuilt, rewrite, shape_of, statements, when
-from tir_kernels.lowering.launch import Launch, unsigned
+from tir_kernels.lowering.ir import (
+    buffers,
+    find,
+    item_bytes,
+    mark,
+    rebuilt,
+    rewrite,
+    shape_of,
+    statements,
+    unsigned,
+    when,
+)
+from tir_kernels.lowering.launch import Launch
 
 # TVM's own `noop_barrier` takes its register by value, so it does not order the register's later uses.
 PIN = '__forceinline__ __device__ void pin_{0}(void* x) {{ asm volatile("" : "+{0}"(*({1}*)x) :: "memory"); }}\n'

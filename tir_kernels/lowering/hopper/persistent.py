@@ -12,7 +12,8 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.order import PEELED
 from tir_kernels.lowering.hopper.program import Code, run
 from tir_kernels.lowering.ir import find, mark, mentions, rewrite_marked, sequence, when
-from tir_kernels.lowering.launch import Launch, locate_block
+from tir_kernels.lowering.launch import Launch
+from tir_kernels.lowering.tiles import TileOrder
 
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
 
@@ -24,7 +25,7 @@ class Grid:
         launch.cluster = max(int(mark(loop, marks.CLUSTER) or 1) for loop in launch.grid)
         self.rank = tirx.truncmod(launch.block, launch.cluster)
         for n, loop in enumerate(launch.grid):
-            if int(mark(loop, marks.CLUSTER) or 1) > 1:  # a block whose tile lies past the end loads zeros
+            if int(mark(loop, marks.CLUSTER) or 1) > 1:  # so a block's tile may lie past the end
                 pairs = T.truncdiv(loop.extent + (launch.cluster - 1), launch.cluster)
                 self.loops[n] = For(T.int32(), 0, pairs, loop.kind, loop.body, None, loop.annotations)
                 self.ranks.append(Bind(loop.loop_var, self.loops[n].loop_var * launch.cluster + self.rank))
@@ -33,7 +34,8 @@ class Grid:
             self.differing |= {bind.var} if mentions(bind.value, self.differing) else set()
         self.tiles, self.clusters = Var("tiles", "int32"), Var("clusters", "int32")
         most = T.truncdiv(tirx.call_extern("int32", "tk_multiprocessors"), launch.cluster)
-        launch.host += [Bind(self.tiles, math.prod(loop.extent for loop in self.loops))]
+        self.order = TileOrder(self.loops, launch.uneven, persistent=True)
+        launch.host += [*self.order.host, Bind(self.tiles, math.prod(loop.extent for loop in self.loops))]
         launch.host += [Bind(self.clusters, T.min(self.tiles, most))]
         launch.blocks, launch.producers = self.clusters * launch.cluster, GROUP
 
@@ -45,7 +47,7 @@ class Grid:
         """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""
         wave, tile, own = Var("wave", "int32"), Var("tile", "int32"), T.truncdiv(self.launch.block, self.launch.cluster)
         place = tirx.Select(tirx.truncmod(wave, 2) == 0, own, self.clusters - 1 - own)
-        work = sequence([*locate_block(self.loops, tile, persistent=True), *self.ranks, *self.launch.follow(), body])
+        work = sequence([*self.order.locate(tile), *self.ranks, *self.launch.follow(), body])
         turn = sequence([Bind(tile, wave * self.clusters + place), when([tile < self.tiles], work)])
         waves = T.truncdiv(self.tiles - 1, self.clusters) + 1
         return For(wave, 0, waves, ForKind.SERIAL, turn, None, {"disable_unroll": True})

@@ -6,8 +6,8 @@ from tvm.script import tirx as T
 from tvm.tirx import Bind, Stmt
 
 from tir_kernels.intrinsics.wgmma import DESCRIPTOR
-from tir_kernels.lowering.ir import is_extern, item_bytes, rewrite, sequence, shape_of
-from tir_kernels.lowering.launch import Launch, unsigned
+from tir_kernels.lowering.ir import is_extern, item_bytes, rewrite, sequence, shape_of, unsigned
+from tir_kernels.lowering.launch import Launch
 from tir_kernels.lowering.shared import Pool, panel_of
 
 ADDRESS = "tk_address"

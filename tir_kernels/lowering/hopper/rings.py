@@ -28,8 +28,9 @@ from tir_kernels.lowering.ir import (
     size_bytes,
     statements,
     substitute,
+    unsigned,
 )
-from tir_kernels.lowering.launch import Launch, unsigned
+from tir_kernels.lowering.launch import Launch
 from tir_kernels.lowering.shared import LINE, panel_of
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"

@@ -35,7 +35,7 @@ def forward_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     steps = [(64, 2), (64, 1), (32, 2), (32, 1), (16, 1)][2 * single :]
     plain = not (busy or spec.mask)
     hold_q = widest <= 64 and plain
-    steps = [(128, 1)] * (widest > 128 and plain) + [(64, 1)] * hold_q + steps
+    steps = [(128, 1)] * (widest > 128 and plain) + steps
     tiles = [AttentionConfig(rows, cols, warps, stages, hold_q) for cols, stages in steps]
     tiles += [AttentionConfig(rows // 2, cols, warps // 2, stages) for cols, stages in steps]
     tiles += [AttentionConfig(32, 16, 2, 1)] * (together == 1)

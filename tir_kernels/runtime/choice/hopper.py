@@ -21,9 +21,11 @@ Sizes = tuple[int, ...]
 wgmma = partial(GemmConfig, specialized=True)
 
 GEMM_TILES = {
-    "large": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 47.0),
-    "medium": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 26.5),
-    "small": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 15.5),
+    "large": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 36.5),
+    "wide": Tile(wgmma(128, 192, 64, 8, stages=5, outgoing=2), 28),
+    "medium": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 19.5),
+    "small": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 11),
+    "tiny": Tile(wgmma(64, 32, 128, 4, stages=8), 6.5),
 }
 QUANTIZED_TILES = {
     "128 rows": Tile(wgmma(128, 128, 128, 1, 8, stages=4), 24.5),
@@ -42,7 +44,7 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
 
 
 def gemm_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
-    return soonest(gemm_tiles(spec, card), sizes, card)
+    return soonest(gemm_tiles(spec, card), sizes, card, products.straddles(spec, sizes))
 
 
 def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:

@@ -22,6 +22,13 @@ def is_worth_copying(sizes: tuple[int, ...], card: Card) -> bool:
     return card != CPU and min(sizes[1:3]) >= 512
 
 
+def straddles(spec: Gemm, sizes: tuple[int, ...]) -> bool:
+    """Whether every other row of a compact 16-bit operand starts in the middle of 32 bytes."""
+    _, M, N, K = sizes
+    lengths = M if spec.a_transposed else K, N if spec.b_transposed else K
+    return spec.dtype != "float32" and any(length % 16 == 8 for length in lengths)
+
+
 @cache
 def gemm_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     line = 128 // BYTES[spec.dtype]  # so many of K fill a line of memory
@@ -34,14 +41,15 @@ def gemm_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
 
     square = GemmConfig(64, 64, line, 2, 2, stages=4)
     tiles = {
-        "medium": Tile(square, 15.3) if spec.dtype == "float32" else Tile(replace(square, cols=128), 22.3),
+        "medium": Tile(square, 15.3) if spec.dtype == "float32" else Tile(replace(square, cols=128), 22),
         "large": Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=4), 38),
-        "deep": Tile(replace(square, split=True), 21),
+        "deep": Tile(replace(square, split=True), 22),
     }
     if spec == aligned(spec):
-        tiles["skinny"] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.7)
+        tiles["skinny"] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.4)
     if spec == aligned(spec) and spec.dtype != "float32":
-        tiles["small"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.6)
+        tiles["small"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.4)
+        tiles["square"] = fit(GemmConfig(64, 64, line, 1, 2, slices=2, stages=4), 13.5)
         tiles["huge"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
     return {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
 
@@ -51,7 +59,7 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
 
 
 def gemm_regime(spec: Gemm, sizes: tuple[int, ...], card: Card) -> str:
-    return "any" if card == CPU else soonest(gemm_tiles(spec, card), sizes, card)
+    return "any" if card == CPU else soonest(gemm_tiles(spec, card), sizes, card, straddles(spec, sizes))
 
 
 def dequantizer(spec: QuantizedMatmul) -> Dequantize:
@@ -75,9 +83,10 @@ def quantized_tiles(spec: QuantizedMatmul, card: Card) -> dict[str, Tile]:
     return {
         "16 rows, narrow": Tile(fit(16, 32, 1, 8, 3), 3.1),
         "16 rows, wide": Tile(fit(16, 64, 1, 4, 3), 4.5),
-        "32 rows": Tile(fit(32, 64, 2, 4, 4), 7.3),
-        "64 rows, narrow": Tile(fit(64, 64, 2, 4, 2), 12.2),
-        "64 rows, wide": Tile(fit(64, 128, 4, 1, 4), 22.5),
+        "32 rows, narrow": Tile(fit(32, 64, 2, 4, 4), 7.3),
+        "32 rows, wide": Tile(fit(32, 128, 2, 4, 3), 12.8),
+        "48 rows": Tile(fit(48, 128, 4, 2, 4), 18),
+        "64 rows": Tile(fit(64, 128, 4, 1, 4), 22.8),
     }
 
 

@@ -8,6 +8,7 @@ from tir_kernels.specs import Card, GemmConfig
 
 PIECE = 512  # the least of K that is worth a thread block of its own
 SUMMING = 2.5  # microseconds, for the kernel that adds a split product's parts
+STRADDLING = 0.19  # a wave's least time for each row that a block loads, where rows straddle L2's sectors
 
 
 class Tile(NamedTuple):
@@ -26,11 +27,12 @@ def gemm_parts(config: GemmConfig, sizes: tuple[int, ...], card: Card) -> int:
     return max(1, min(2 * card.multiprocessors // max(tiles, 1), K // PIECE))
 
 
-def soonest(tiles: Mapping[str, Tile], sizes: tuple[int, ...], card: Card) -> str:
+def soonest(tiles: Mapping[str, Tile], sizes: tuple[int, ...], card: Card, straddles: bool = False) -> str:
     batches, M, N, K = sizes
 
     def time(name: str) -> float:
         config, wave = tiles[name]
+        wave = max(wave, straddles * STRADDLING * (config.rows + config.cols / config.cluster))
         parts = gemm_parts(config, sizes, card) if config.split else 1
         blocks = batches * cover(M, config.rows * config.cluster) * config.cluster * cover(N, config.cols) * parts
         return cover(blocks, card.multiprocessors) * wave * max(K, 1) / parts / 4096 + SUMMING * config.split
