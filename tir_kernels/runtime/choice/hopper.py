@@ -44,6 +44,8 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
 
 
 def gemm_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
+    if sizes[1] <= 32 and products.gemm_regime(spec, sizes, card) == "skinny":  # TMA pads rows slowly
+        return "skinny"
     return soonest(gemm_tiles(spec, card), sizes, card, products.straddles(spec, sizes))
 
 

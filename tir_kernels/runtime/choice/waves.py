@@ -8,7 +8,8 @@ from tir_kernels.specs import Card, GemmConfig
 
 PIECE = 512  # the least of K that is worth a thread block of its own
 SUMMING = 2.5  # microseconds, for the kernel that adds a split product's parts
-STRADDLING = 0.19  # a wave's least time for each row that a block loads, where rows straddle L2's sectors
+# Where rows straddle L2's sectors: a full wave's least time for each row that a block loads, by cp.async and by TMA.
+STRADDLING = 0.21, 0.17
 
 
 class Tile(NamedTuple):
@@ -32,9 +33,10 @@ def soonest(tiles: Mapping[str, Tile], sizes: tuple[int, ...], card: Card, strad
 
     def time(name: str) -> float:
         config, wave = tiles[name]
-        wave = max(wave, straddles * STRADDLING * (config.rows + config.cols / config.cluster))
         parts = gemm_parts(config, sizes, card) if config.split else 1
         blocks = batches * cover(M, config.rows * config.cluster) * config.cluster * cover(N, config.cols) * parts
-        return cover(blocks, card.multiprocessors) * wave * max(K, 1) / parts / 4096 + SUMMING * config.split
+        loaded = (config.rows + config.cols / config.cluster) * blocks / card.multiprocessors
+        loading = straddles * STRADDLING[config.specialized] * loaded
+        return max(cover(blocks, card.multiprocessors) * wave, loading) * K / parts / 4096 + SUMMING * config.split
 
     return min(tiles, key=time)
