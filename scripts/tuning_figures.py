@@ -90,8 +90,10 @@ def main(
             figures["unseen"] = [gain(task, winners.get(task), lab) for task in tasks]
             out.write_text(json.dumps(figures, indent=1), encoding="utf-8")
             whole = {tasks[n]: [tasks[n].kernel(config) for config in tasks[n].configs] for n in WHOLE}
+            (work / "spaces").mkdir(exist_ok=True)
+            lab.journal = Journal(work / "spaces", tasks)  # apart, or a resumed search would know every time
             session.try_all(whole, lab, session.Limits(seconds=seconds))
-            figures["spaces"] = [space(task, journal) for task in whole]
+            figures["spaces"] = [space(task, lab.journal) for task in whole]
             out.write_text(json.dumps(figures, indent=1), encoding="utf-8")
         report.refuse(lab.abandoned)
 

@@ -43,11 +43,14 @@ def test_kernel_asks_for_no_more_than_its_config_says(kernel):
     assert asked_for(kernel) <= promised(kernel)
 
 
-@pytest.mark.parametrize("card", ["A10", "L4"])
-def test_every_spec_has_kernels_that_fit_sm_86_and_sm_89(card):
-    assert CARDS[card].shared_bytes == LEAST
-    kernels = chosen(specs(every_pair=True), [CARDS[card]], "sm_80")
-    assert [str(kernel) for kernel in kernels if promised(kernel) > LEAST] == []
+@pytest.mark.parametrize(
+    ("card", "arch", "limit"),
+    [("A10", "sm_80", LEAST), ("L4", "sm_80", LEAST), ("A100", "sm_80", 166_912), ("H100", "sm_90a", 232_448)],
+)
+def test_every_spec_has_kernels_that_fit_the_card(card, arch, limit):
+    assert CARDS[card].shared_bytes == limit
+    kernels = chosen(specs(every_pair=True), [CARDS[card]], arch)
+    assert [str(kernel) for kernel in kernels if promised(kernel) > limit] == []
 
 
 def test_fullest_kernels_for_sm_86_really_fit():

@@ -22,7 +22,7 @@ wgmma = partial(GemmConfig, specialized=True)
 
 GEMM_TILES = {
     "large": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 36.5),
-    "wide": Tile(wgmma(128, 192, 64, 8, stages=5, outgoing=2), 28),
+    "wide": Tile(wgmma(128, 192, 64, 8, stages=5), 28),
     "medium": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 19.5),
     "small": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 11),
     "tiny": Tile(wgmma(64, 32, 128, 4, stages=8), 6.5),
