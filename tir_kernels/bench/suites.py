@@ -73,6 +73,11 @@ SUITES = {
     ),
     "attention": attention("attention forward", backward=False),
     "attention-backward": attention("attention's backward pass alone", backward=True),
+    "attention-short": both_passes(
+        "causal attention over short sequences",
+        *(AttentionCase(1, 32, length, 128, causal=True) for length in (1024, 2048)),
+        AttentionCase(8, 12, 1024, 64, causal=True),
+    ),
     "attention-bias": both_passes(
         "attention with an additive mask", AttentionCase(4, 16, 4096, 128, bias=True, peers=("efficient", "cuDNN"))
     ),
