@@ -39,18 +39,18 @@ def gemm_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     def fit(config: GemmConfig, wave: float) -> Tile:
         return Tile(first_fit(spec, card, config, replace(config, stages=config.stages - 1)), wave)
 
-    square = GemmConfig(64, 64, line, 2, 2, stages=4)
+    single, square = spec.dtype == "float32", GemmConfig(64, 64, line, 2, 2, stages=4)
     tiles = {
-        "medium": Tile(square, 15.3) if spec.dtype == "float32" else Tile(replace(square, cols=128), 22),
-        "large": Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=4), 38),
+        "medium": Tile(square, 15.3) if single else Tile(replace(square, cols=128), 22),
+        "large": Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=4 - single), 38),  # float32 spills less so
         "deep": Tile(replace(square, split=True), 22),
     }
     if spec == aligned(spec):
         tiles["skinny"] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.4)
-    if spec == aligned(spec) and spec.dtype != "float32":
+        tiles["huge"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
+    if spec == aligned(spec) and not single:
         tiles["small"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.4)
         tiles["square"] = fit(GemmConfig(64, 64, line, 1, 2, slices=2, stages=4), 13.5)
-        tiles["huge"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
     return {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
 
 
