@@ -29,13 +29,6 @@ OPERATORS = {spec.operator for spec in SPECS}
 SPILLING = {Attention("bfloat16", 128, 128), AttentionBackward("float16"), AttentionBackward("bfloat16", 128, 128)}
 
 
-def is_known_to_spill(kernel):
-    """So does Hopper's clustered GEMM, where B is stored [K, N]."""
-    if is_specialized(kernel):
-        return kernel.spec == Gemm("bfloat16", b_transposed=True) and kernel.config.cluster > 1
-    return kernel.spec in SPILLING
-
-
 def kernels(cards):
     found = (kernel for arch in ARCHS for kernel in chosen(SPECS, cards_for(arch)[cards], arch))
     return list(dict.fromkeys(kernel for kernel in found if kernel.spec.operator in OPERATORS))
@@ -53,6 +46,6 @@ def test_uses_the_tensor_cores_and_spills_nothing(kernel, tmp_path):
     (tmp_path / "kernel.ptx").write_text(code)
     log = run([find_toolkit().nvcc, "-cubin", f"-arch={kernel.arch}", "-Xptxas=-v", "kernel.ptx"], str(tmp_path))
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
-    if 0 < stores <= 80 and is_known_to_spill(kernel):
+    if 0 < stores <= 56 and kernel.spec in SPILLING and not is_specialized(kernel):
         pytest.xfail(f"spills {stores} bytes")
     assert (stack, stores) == (0, 0)
