@@ -11,7 +11,6 @@ from tir_kernels.bench.cases import Case
 from tir_kernels.bench.checks import CHECKS, check_operator
 from tir_kernels.bench.suites import SUITES
 from tir_kernels.cli.bench import select
-from tir_kernels.cli.options import plain_errors
 from tir_kernels.cli.tracing import trace
 from tir_kernels.runtime import Target
 from tir_kernels.specs import CARDS
@@ -26,8 +25,7 @@ def call_once(case: Case) -> None:
 
 
 def main(suites: Annotated[list[str] | None, typer.Argument(help="By default all, and `check` too.")] = None) -> None:
-    with plain_errors():
-        cases = dict.fromkeys(case for name in select(suites, SUITES) for case in SUITES[name].cases)
+    cases = dict.fromkeys(case for name in select(suites, SUITES) for case in SUITES[name].cases)
     checks = [] if suites else [partial(check_operator, name, CPU, torch.float16) for name in CHECKS]
     for call in track([*(partial(call_once, case) for case in cases), *checks], "Recording"):
         trace(call, Target(CARDS["A100"], "sm_80"))

@@ -71,7 +71,7 @@ def test_extreme_logits(device, query, key):
 @pytest.mark.parametrize("key", range(264, 272))
 def test_late_peak_of_one_row_in_one_column(device, key):
     """A warp rescales only if one of its threads sees the need. This weight would overflow float16."""
-    q, k, v = (x.detach() for x in qkv(device, 40, 400, H=1))
+    q, k, v = qkv(device, 40, 400, H=1, grad=False)
     q[..., 0], k[..., 0] = 0, 0
     q[..., key % 8 * 5, 0], k[..., key, 0] = 16, 16
     assert_matches(tk.attention, lambda *x: reference.attention(*x)[0], q, k, v)

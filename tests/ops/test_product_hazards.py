@@ -84,7 +84,7 @@ def test_partial_sums_beyond_float16(device, k):
 def test_operand_offsets_past_2_to_the_31(device):
     a, b = far_apart(randn(device, 3, 40, 72, grad=True)), far_apart(randn(device, 3, 72, 24, grad=True))
     assert_matches(tk.matmul, torch.matmul, a, b)
-    assert_matches(tk.linear, reference.linear, a.detach()[:, 0], randn(device, 24, 72))
+    assert_linear(a.detach()[:, 0], randn(device, 24, 72))
 
 
 @gpu_only

@@ -59,7 +59,9 @@ def choose(spec: Spec, sizes: Sizes, card: Card, arch: str) -> Kernel:
     if isinstance(spec, QuantizedMatmul) and arch != "sm_90a" and products.is_worth_dequantizing(sizes):
         spec = products.dequantizer(spec)
     available = regimes(spec, card, arch)
-    first = next(iter(available.values()))
+    first, *others = available.values()
+    if not others:
+        return first
     return available.get(policy(spec, first.arch).regime(spec, sizes, card), first)
 
 

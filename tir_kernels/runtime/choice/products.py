@@ -59,7 +59,7 @@ def gemm_configs(spec: Gemm, card: Card) -> dict[str, GemmConfig]:
 
 
 def gemm_regime(spec: Gemm, sizes: tuple[int, ...], card: Card) -> str:
-    return "any" if card == CPU else soonest(gemm_tiles(spec, card), sizes, card, straddles(spec, sizes))
+    return soonest(gemm_tiles(spec, card), sizes, card, straddles(spec, sizes))
 
 
 def dequantizer(spec: QuantizedMatmul) -> Dequantize:
@@ -70,9 +70,10 @@ def is_worth_dequantizing(sizes: tuple[int, ...]) -> bool:
     return sizes[1] > 384
 
 
-def quantized_config(spec: QuantizedMatmul, card: Card, *shape: int) -> GemmConfig:
+def quantized_config(
+    spec: QuantizedMatmul, card: Card, rows: int, cols: int, warps: int, slices: int, stages: int
+) -> GemmConfig:
     """With fewer slices or stages, if those asked for do not fit."""
-    rows, cols, warps, slices, stages = shape
     shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
     return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
 
@@ -100,6 +101,6 @@ def quantized_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig
 
 def quantized_regime(spec: QuantizedMatmul, sizes: tuple[int, ...], card: Card) -> str:
     _, M, N, _ = sizes
-    if M <= 8 or card == CPU:
+    if M <= 8:
         return f"8 rows, {'narrow' if 40 * card.multiprocessors >= N else 'wide'}"
     return soonest(quantized_tiles(spec, card), sizes, card)
