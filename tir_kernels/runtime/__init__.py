@@ -1,7 +1,18 @@
 """Chooses a kernel, then finds, builds on a miss, and loads its module. Only a miss imports TVM."""
 
 from tir_kernels.runtime.plans import scratch, unplanned
-from tir_kernels.runtime.selection import Launcher, card_of, forget, select, target_of, using
+from tir_kernels.runtime.selection import Launcher, build_ahead, card_of, forget, select, target_of, using
 from tir_kernels.runtime.targets import Target
 
-__all__ = ["Launcher", "Target", "card_of", "forget", "scratch", "select", "target_of", "unplanned", "using"]
+__all__ = [
+    "Launcher",
+    "Target",
+    "build_ahead",
+    "card_of",
+    "forget",
+    "scratch",
+    "select",
+    "target_of",
+    "unplanned",
+    "using",
+]

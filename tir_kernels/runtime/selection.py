@@ -1,6 +1,6 @@
 """From a spec and its sizes to a function that launches the kernel. A warm call is one look-up."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
@@ -77,6 +77,14 @@ def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher
         except BuildError as error:
             if not _settle_for_less(target, spec, sizes, error):
                 raise
+
+
+def build_ahead(specs: Iterable[Spec], device: torch.device) -> None:
+    """Builds every missing kernel that these specs can take on the device, and returns when they are all there."""
+    target = target_of(device)
+    for spec in dict.fromkeys(specs):
+        for kernel in records.family(spec, target.card, target.arch):
+            target.load(kernel, spec)
 
 
 def forget() -> None:
