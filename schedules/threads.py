@@ -10,6 +10,7 @@ from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tir_kernels.intrinsics.warp import GROUP, LANE, QUAD, THREADS, WARP
 from tir_kernels.lowering import marks
+from tir_kernels.schedules.roles import grid_loops
 
 Block: TypeAlias = SBlockRV | str
 
@@ -21,7 +22,7 @@ class Warps:
     rows: int
     cols: int = 1
     slices: int = 1
-    grouped: bool = False  # each four warps down the tile are a group, as wgmma needs, and a warp has 16 rows
+    grouped: bool = False  # each four warps down the tile are a warpgroup, as wgmma needs, and a warp has 16 rows
 
     @property
     def team(self) -> int:
@@ -58,7 +59,7 @@ def unroll(sch: Schedule, *loops: LoopRV) -> None:
 
 def launch(sch: Schedule, group: int = 1, over: int = 1, reverse: bool = False) -> None:
     """A thread block for each tile. `group` values of the `over` loops before the last are launched together."""
-    loops = sch.get_loops("tile")
+    loops = grid_loops(sch)
     for loop in loops:
         sch.annotate(loop, marks.GRID, 1)
     sch.annotate(loops[-1 - over], marks.GROUP, group)

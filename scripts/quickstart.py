@@ -13,7 +13,7 @@ from torch.utils.benchmark import Timer
 
 import tir_kernels as tk
 from tir_kernels.cli.tracing import trace
-from tir_kernels.compiler.listing import write_document
+from tir_kernels.compiler.listing import add_spec
 from tir_kernels.runtime import Target, card_of
 from tir_kernels.runtime.targets import arch_for
 from tir_kernels.specs import CARDS
@@ -44,7 +44,8 @@ def build(folder: Path, device: torch.device) -> None:
     calls = [ours for _, ours, _, _ in cases(torch.device("cpu"), 256)]
     folder.mkdir(parents=True, exist_ok=True)
     specs = [kernel.spec for call in calls for kernel in trace(call, Target(card, "sm_80"))]
-    write_document(folder / "list.json", specs)
+    for spec in specs:
+        add_spec(folder / "list.json", spec)
     options = [f"--out={folder}", f"--list={folder / 'list.json'}"]
     options += [f"--card={card.name}:{card.capability}:{card.multiprocessors}"]
     for arch in dict.fromkeys(["sm_80", arch_for(card) if device.type == "cuda" else "sm_80"]):

@@ -21,7 +21,7 @@ from tir_kernels.specs import CPU, Attention, AttentionBackward, Gemm, Kernel, Q
 from tir_kernels.tuning import report, session, verdict
 from tir_kernels.tuning.journal import Journal
 from tir_kernels.tuning.lab import Lab
-from tir_kernels.tuning.tasks import Call, Task, plan
+from tir_kernels.tuning.tasks import Call, Task, tasks_for
 
 HALF = "float16"
 UNSEEN: list[Call] = [
@@ -80,7 +80,7 @@ def main(
     with plain_errors():
         target, limits = parse_target(None), session.Limits(trials, seconds)
         card = target.card
-        tasks, _ = plan([small(*call) if card == CPU else call for call in UNSEEN], card, target.arch)
+        tasks, _ = tasks_for([small(*call) if card == CPU else call for call in UNSEEN], card, target.arch)
         environment = {"card": "cpu"} if card == CPU else describe(torch.device("cuda", 0), commit)
         figures: dict[str, Any] = {"version": 1, "environment": environment}
         with session.working_in(work, tasks) as journal, closing(Lab(journal, card, limits.jobs, 3)) as lab:

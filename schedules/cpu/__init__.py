@@ -2,24 +2,26 @@
 
 import math
 
-from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 
-from tir_kernels.definitions.blocks import FOLD, PRODUCT
-from tir_kernels.lowering.ir import find, mentions
-from tir_kernels.schedules.roles import named
+from tir_kernels.definitions.blocks import FOLD, IN_PIECES
+from tir_kernels.lowering.ir import mentions
+from tir_kernels.schedules.roles import Blocks, block_of, grid_loops, operands
 from tir_kernels.schedules.threads import extent
+from tir_kernels.specs import Config, Spec
 
 ROWS, COLS = 4, 16  # of the sums that are held at once: eight of AVX2's sixteen registers
 
 
-def schedule(sch: Schedule) -> None:
-    for name in named(sch, PRODUCT):
-        multiply(sch, name)
-    if "dot" in named(sch, FOLD):  # the backward pass subtracts it from a product that may be nearly equal
-        in_pieces(sch, sch.get_sblock("dot"), 8)
-    sch.parallel(sch.fuse(*sch.get_loops("tile")))
+def schedule(sch: Schedule, spec: Spec, config: Config) -> None:
+    blocks = Blocks(sch)
+    for product in blocks.products:
+        multiply(sch, product)
+    for fold in blocks.with_role(FOLD):
+        if IN_PIECES in block_of(sch, fold).annotations:
+            in_pieces(sch, sch.get_sblock(fold), 8)
+    sch.parallel(sch.fuse(*grid_loops(sch)))
 
 
 def in_pieces(sch: Schedule, block: SBlockRV, terms: int) -> SBlockRV:
@@ -32,7 +34,7 @@ def in_pieces(sch: Schedule, block: SBlockRV, terms: int) -> SBlockRV:
 
 def multiply(sch: Schedule, name: str) -> None:
     block = sch.get_sblock(name)
-    right = find(sch.get(block).body.value, TensorLoad)[-1]
+    _, right = operands(sch, block)
     if mentions(right.indices[-1], [sch.get(block).iter_vars[-1].var]):  # vectors run along the result's rows
         packed = sch.cache_read(block, len(sch.get(block).reads) - 1, "global")
         sch.transform_layout(packed, ("write", 0), lambda row, col: (col, row))

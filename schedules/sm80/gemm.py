@@ -2,41 +2,40 @@
 
 from tvm.s_tir import Schedule
 
-from tir_kernels.definitions.blocks import FOLD, MAP, PRODUCT, STORE
 from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_in, pipeline
-from tir_kernels.schedules.roles import named, place_buffers, written
+from tir_kernels.schedules.roles import Blocks, place_buffers, written
 from tir_kernels.schedules.sm80.steps import elementwise, multiply, swap_last_two
-from tir_kernels.schedules.threads import Warps, in_fragments, in_rows, launch, unroll
+from tir_kernels.schedules.threads import WARP, Warps, in_fragments, in_rows, launch, unroll
 from tir_kernels.specs import Gemm, GemmConfig
-
-OUTPUT = ("ended", "total", "out_tile", "out")
 
 
 def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
-    warps = Warps(config.warp_rows, config.warp_cols, config.slices)
+    blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, config.slices)
+    # Several teams' sums meet in shared memory. Those of a single team stay in registers until they are rounded.
+    in_shared = blocks.epilogue if config.slices > 1 else []
     launch(sch, group=config.group)
-    place_buffers(sch, shared=["out_tile" if config.slices == 1 else "ended"])
-    for name, alignment in (("a", spec.a_alignment), ("b", spec.b_alignment)):
+    place_buffers(sch, shared=in_shared[:1] or blocks.results)
+    for load in blocks.loads:
         if config.through_registers:
-            copy_in(sch, name, warps, alignment, marks.THROUGH_REGISTERS)
+            copy_in(sch, load, warps, marks.THROUGH_REGISTERS)
         else:
-            sch.annotate(copy_in(sch, name, warps, alignment), marks.SPREAD, 1)
-    others = named(sch, MAP, FOLD, STORE)
-    for name in named(sch, PRODUCT):
-        multiply(sch, name, warps, spec.tf32, prefetch=spec.dtype != "float32")  # float32 needs the registers
-    if config.slices > 1:
-        others = [name for name in others if name not in OUTPUT]
-        sum_through_shared(sch, warps)
-    elementwise(sch, others, warps)
+            sch.annotate(copy_in(sch, load, warps), marks.SPREAD, 1)
+    for product in blocks.products:
+        multiply(sch, product, warps, spec.tf32, prefetch=spec.dtype != "float32")  # float32 needs the registers
+    if in_shared:
+        finish_through_shared(sch, in_shared, warps)
+    elementwise(sch, [name for name in blocks.elementwise if name not in in_shared], warps)
     pipeline(sch, config.stages, warps)
 
 
-def sum_through_shared(sch: Schedule, warps: Warps, transposed: bool = False) -> None:
-    """The teams' sums meet once, in shared memory. From there all threads finish the tile, row by row."""
+def finish_through_shared(sch: Schedule, epilogue: list[str], warps: Warps, transposed: bool = False) -> None:
+    """Each team writes its sums to shared memory. From there all threads finish the tile together, row by row."""
+    sums, *rest = epilogue
     if transposed:
-        sch.transform_layout("ended", ("write", 0), swap_last_two(len(written(sch, "ended").shape)))
-    in_fragments(sch, "ended", warps, paired=not transposed)
-    for name in OUTPUT[1 if warps.slices > 1 else 2 :]:
+        sch.transform_layout(sums, ("write", 0), swap_last_two(len(written(sch, sums).shape)))
+    in_fragments(sch, sums, warps, paired=not transposed)
+    for name in rest:
         rows, cols, *slices = sch.get_loops(name)
-        unroll(sch, in_rows(sch, rows, cols, warps.threads, 1, 32)[1], *slices)
+        _, run = in_rows(sch, rows, cols, warps.threads, width=1, line=WARP)
+        unroll(sch, run, *slices)

@@ -8,7 +8,7 @@ from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tir_kernels.definitions.blocks import ADD, ALARM, FOLD, MAP, SELDOM, STORE
+from tir_kernels.definitions.blocks import ADD, FOLD, RESCALE, RESCALE_TEST, STORE
 from tir_kernels.intrinsics.ldmatrix import SHAPES, ldmatrix
 from tir_kernels.intrinsics.mma import mma
 from tir_kernels.intrinsics.reduce import row_reduction
@@ -16,10 +16,21 @@ from tir_kernels.intrinsics.warp import LOCAL, SHARED
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, item_bytes, mentions
 from tir_kernels.schedules.memory import copy_out
-from tir_kernels.schedules.roles import block_of, copied_tile, named, read_index, value_of, written
+from tir_kernels.schedules.roles import (
+    Blocks,
+    all_scans,
+    block_of,
+    copied_tile,
+    operands,
+    read_index,
+    role_of,
+    value_of,
+    written,
+)
 from tir_kernels.schedules.threads import Warps, by_lane, by_team, by_warp, extent, in_fragments, unroll
 
-MARKED = {ADD: marks.ATOMIC, ALARM: marks.ALARM, SELDOM: marks.SELDOM}  # the roles that the lowering has to know
+# The roles that the lowering has to know of.
+MARKED = {ADD: marks.ATOMIC, RESCALE_TEST: marks.RESCALE_TEST, RESCALE: marks.RESCALE}
 
 
 def tensorize(sch: Schedule, loops: Sequence[LoopRV], shape: Sequence[int], intrinsic: str) -> LoopRV:
@@ -49,7 +60,7 @@ def swap_last_two(rank: int) -> tirx.IndexMap:
 
 
 @dataclass(frozen=True)
-class Made:
+class Computed:
     """The block that computes a left operand, to be run `step` columns at a time as they are needed."""
 
     block: str
@@ -57,7 +68,7 @@ class Made:
 
 
 def multiply(
-    sch: Schedule, name: str, warps: Warps, one_pass: bool = False, prefetch: bool = False, left: Made | None = None
+    sch: Schedule, name: str, warps: Warps, one_pass: bool = False, prefetch: bool = False, left: Computed | None = None
 ) -> None:
     """Put a product on the tensor cores. Operands in shared memory are loaded a step of the reduction at a time.
 
@@ -77,17 +88,17 @@ def multiply(
     # Prefetched fragments are all at hand, so the larger operand can stay in the reuse cache for a whole row.
     sch.reorder(k, *((pairs, i, j) if prefetch else (j, pairs, i)), halves, rows, cols, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
-    operands, loads = find(sch.get(block).body.value, TensorLoad)[1:], []
-    for index, order, place in ((1, "a", k), (2, "thin" if thin else "b", k if prefetch else j)):
-        if operands[index - 1].source.scope() == SHARED:
+    (a, b), loads = operands(sch, block), []
+    for index, operand, order, place in ((1, a, "a", k), (2, b, "thin" if thin else "b", k if prefetch else j)):
+        if operand.source.scope() == SHARED:
             fragment = sch.cache_read(block, index, LOCAL, [block])
             sch.compute_at(fragment, place)
-            transposed = not mentions(operands[index - 1].indices[-1], reduced)
+            transposed = not mentions(operand.indices[-1], reduced)
             loads.append(load_fragments(sch, fragment, sch.get_loops(fragment)[-2:], order, transposed))
     if left:
         sch.compute_at(left.block, k)
     unroll(sch, k, j, pairs, i, halves)
-    sch.tensorize(rows, mma(str(operands[0].source.dtype), one_pass))
+    sch.tensorize(rows, mma(str(a.source.dtype), one_pass))
     if prefetch:
         sch.annotate(k, marks.STEPS, 1)
         for nest in loads:
@@ -99,9 +110,12 @@ def hide_initial_reads(sch: Schedule, block: SBlockRV) -> None:
     sch.unsafe_hide_buffer_access(block, "read", list(range(1, len(sch.get(block).reads) - 2)))
 
 
-def hold(sch: Schedule, scan: str, tile: str, warps: Warps) -> None:
-    """Load a left operand into registers once, before the scan that uses it."""
-    load_left(sch, sch.cache_read(scan, read_index(sch, scan, written(sch, tile)), LOCAL), warps)
+def hold_left_operands(sch: Schedule, blocks: Blocks, warps: Warps) -> None:
+    """A tile that is loaded before the scan, and is only ever a left operand, moves on to registers once."""
+    scan = all_scans(sch)[0].body.block.name_hint
+    for load in blocks.loads:
+        if load not in blocks.in_scans and load in blocks.left.values() and load not in blocks.right.values():
+            load_left(sch, sch.cache_read(scan, read_index(sch, scan, written(sch, load)), LOCAL), warps)
 
 
 def load_left(sch: Schedule, block: SBlockRV, warps: Warps) -> None:
@@ -138,25 +152,18 @@ def is_rounding(sch: Schedule, name: str) -> bool:
     return len(written(sch, name).shape) > 1 and (written(sch, name).scope() == SHARED or narrows)
 
 
-def results(sch: Schedule) -> list[str]:
-    """The blocks whose tile a store only copies out."""
-    tiles = (copied_tile(sch, name) for name in named(sch, STORE))
-    return [tile.name for tile in tiles if tile is not None and tile.name.endswith("_tile")]
-
-
 def elementwise(sch: Schedule, names: Iterable[str], warps: Warps) -> None:
     """Everything but loads and products, on fragments: each kind of block gets its step."""
-    roles = {name: role for role in (MAP, FOLD, STORE, *MARKED) for name in named(sch, role)}
     for name in names:
-        source = copied_tile(sch, name)
-        if roles[name] == FOLD and len(written(sch, name).shape) == 1:
+        role, source = role_of(sch, name), copied_tile(sch, name)
+        if role == FOLD and len(written(sch, name).shape) == 1:
             reduce_rows(sch, name, warps)
-        elif source is not None and source.scope() == SHARED and roles[name] == STORE:
+        elif source is not None and source.scope() == SHARED and role == STORE:
             copy_out(sch, name, warps)
         elif source is not None and source.scope() == SHARED:
             load_left(sch, sch.get_sblock(name), warps)
         else:
             load_elements(sch, name, warps)
-            nest = in_fragments(sch, name, warps, paired=roles[name] == MAP and is_rounding(sch, name))
-            if roles[name] in MARKED:
-                sch.annotate(nest, MARKED[roles[name]], 1)
+            nest = in_fragments(sch, name, warps, paired=role not in (FOLD, STORE, *MARKED) and is_rounding(sch, name))
+            if role in MARKED:
+                sch.annotate(nest, MARKED[role], 1)

@@ -1,35 +1,38 @@
 """The small kernels that only stream memory."""
 
 from tvm.s_tir import Schedule
+from tvm.tirx import IterVar
 
-from tir_kernels.definitions.blocks import FOLD, LOAD, MAP, STORE
 from tir_kernels.schedules.memory import copy_in, pipeline
-from tir_kernels.schedules.roles import block_of, named, place_buffers
-from tir_kernels.schedules.sm80.steps import elementwise, results
-from tir_kernels.schedules.threads import Warps, deal, extent, in_rows, launch, unroll
+from tir_kernels.schedules.roles import Blocks, block_of, place_buffers
+from tir_kernels.schedules.sm80.steps import elementwise
+from tir_kernels.schedules.threads import WARP, Warps, deal, extent, in_rows, launch, unroll
 from tir_kernels.specs import RowsConfig, Spec
 
 
 def schedule_in_fragments(sch: Schedule, spec: Spec, config: RowsConfig) -> None:
-    warps = Warps(config.warps)
+    """Tiles come and go through shared memory in whole lines, and each warp works on a band of their rows."""
+    blocks, warps = Blocks(sch), Warps(config.warps)
     launch(sch)
-    place_buffers(sch, shared=results(sch))
-    for name in named(sch, LOAD):
-        copy_in(sch, name, warps)
-    elementwise(sch, named(sch, MAP, FOLD, STORE), warps)
+    place_buffers(sch, shared=blocks.results)
+    for load in blocks.loads:
+        copy_in(sch, load, warps)
+    elementwise(sch, blocks.elementwise, warps)
     pipeline(sch, 2)
 
 
 def schedule_in_rows(sch: Schedule, spec: Spec, config: RowsConfig) -> None:
     """Threads lie along the rows, and read their parts all at once. Each works out its row's factors for itself."""
-    threads = 32 * config.warps
+    threads = WARP * config.warps
     across = threads // min(config.rows, config.warps)
     launch(sch)
     place_buffers(sch)
-    for name in named(sch, MAP, FOLD, STORE):
+    for name in Blocks(sch).elementwise:
         rows, *rest = sch.get_loops(name)
-        if rest and extent(sch, rest[0]) == config.cols and block_of(sch, name).iter_vars[1].iter_type == 0:
-            unroll(sch, in_rows(sch, rows, rest[0], threads, 1, across)[1], *rest[1:])
+        has_columns = bool(rest) and block_of(sch, name).iter_vars[1].iter_type == IterVar.DataPar
+        if has_columns and extent(sch, rest[0]) == config.cols:
+            _, run = in_rows(sch, rows, rest[0], threads, width=1, line=across)
+            unroll(sch, run, *rest[1:])
         else:
             turn, down = sch.split(rows, [None, threads // across])
             deal(sch, down, across)

@@ -1,47 +1,47 @@
-"""Attention: each group of warps holds 64 rows of one side, and keeps a product running beside its other work."""
+"""Attention: each warpgroup holds 64 rows of one side, and keeps a product running beside its other work."""
 
 from tvm.s_tir import Schedule
 
-from tir_kernels.definitions.blocks import ADD, ALARM, FOLD, MAP, PRODUCT, SELDOM, STORE
+from tir_kernels.definitions.blocks import FOLD, RESCALE_TEST
 from tir_kernels.lowering import marks
-from tir_kernels.schedules.roles import named, place_buffers
+from tir_kernels.schedules.roles import Blocks, main_loops, only, place_buffers
 from tir_kernels.schedules.sm80 import steps
-from tir_kernels.schedules.sm80.attention import pass_score_gradients
-from tir_kernels.schedules.sm90.steps import elementwise, load_by_tma, multiply, multiply_all, start_in_order
+from tir_kernels.schedules.sm80.attention import atomic_products, regrid, shared_in_backward
+from tir_kernels.schedules.sm90.steps import elementwise, load_by_tma, multiply, start_in_order
 from tir_kernels.schedules.threads import Warps, launch
 from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, BackwardConfig
-
-# dP runs beside the exponentials, dV beside dS, and dK beside the atomics.
-BACKWARD = ("dots", "dp", "new_dv", "dq", "new_dk", "new_dq", "add_dq")
 
 
 def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     """The product with V lags: it is issued behind the next step's with K, and runs beside that step's softmax."""
-    warps = Warps(config.warps, grouped=True)
+    blocks, warps = Blocks(sch), Warps(config.warps, grouped=True)
     launch(sch, config.group, over=2, reverse=True)
-    place_buffers(sch, shared=steps.results(sch))
-    load_by_tma(sch, config.stages, held=1 + config.ahead)
-    others = named(sch, MAP, ALARM, SELDOM, FOLD, STORE)
-    products = multiply_all(sch, named(sch, PRODUCT), warps)
-    elementwise(sch, others, warps, config.outgoing)
-    scan = sch.get_loops("keys")[-1]
+    place_buffers(sch, shared=blocks.results)
+    load_by_tma(sch, blocks, config.stages, held=1 + config.ahead)
+    issues = {product: multiply(sch, product, warps) for product in blocks.products}
+    elementwise(sch, blocks.elementwise, warps, config.outgoing)
+
+    scan, (with_keys, with_values) = only(main_loops(sch), "scan"), blocks.products
     sch.annotate(scan, marks.OVERLAP, 1)
     sch.annotate(scan, marks.TURNS, int(config.turns))
-    sch.annotate(products["new_acc"], marks.LAG, 1)
-    start_in_order(sch, ("dots", "new_acc", "alarm", "new_sums", "p"), products)
+    sch.annotate(issues[with_values], marks.LAG, 1)
+    *_, row_sums = (name for name in blocks.with_role(FOLD) if name in blocks.in_scans)
+    softmax = [*blocks.with_role(RESCALE_TEST), row_sums, blocks.left[with_values]]
+    start_in_order(sch, [with_keys, with_values, *softmax], issues)
 
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
-    warps = Warps(config.warp_rows, config.warp_cols, grouped=True)
+    """dP runs beside the exponentials, and dV beside dS. dQ goes ahead of dK, which then runs beside dQ's atomics."""
+    blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, grouped=True)
     launch(sch, config.group, over=2, reverse=spec.gradients == "q")
-    place_buffers(sch, shared=[*steps.results(sch), *(("p", "ds") if config.warp_cols > 1 else ())])
-    load_by_tma(sch, config.stages, held=1 + config.ahead)
-    others, order = named(sch, MAP, FOLD, STORE), [name for name in BACKWARD if name in named(sch, PRODUCT, ADD)]
-    products = {}
-    if spec.gradients == "qkv":
-        grid = pass_score_gradients(sch, spec, config, warps)
-        products["dq"] = multiply(sch, "dq", grid)
-        steps.elementwise(sch, named(sch, ADD), grid)
-    products |= multiply_all(sch, [name for name in order if name not in ("dq", "add_dq")], warps)
-    elementwise(sch, others, warps, config.outgoing)
-    start_in_order(sch, order, products)
+    place_buffers(sch, shared=shared_in_backward(blocks, warps))
+    load_by_tma(sch, blocks, config.stages, held=1 + config.ahead)
+    atomics, issues = atomic_products(sch, blocks), {}
+    for add, product in atomics.items():
+        grid = regrid(sch, product, blocks, warps)
+        issues[product] = multiply(sch, product, grid)
+        steps.elementwise(sch, [add], grid)
+    *earlier, last = others = [product for product in blocks.products if product not in issues]
+    issues |= {product: multiply(sch, product, warps) for product in others}
+    elementwise(sch, [name for name in blocks.elementwise if name not in atomics], warps, config.outgoing)
+    start_in_order(sch, [*earlier, *atomics.values(), last, *atomics], issues)

@@ -3,32 +3,29 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
-from tir_kernels.definitions.blocks import LOAD, STORE
+from tir_kernels.definitions.blocks import STORE
 from tir_kernels.intrinsics.warp import SHARED, THREADS
 from tir_kernels.intrinsics.wgmma import wgmma
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import find, mentions
-from tir_kernels.schedules.roles import copied_tile, named
+from tir_kernels.lowering.ir import mentions
+from tir_kernels.schedules.roles import Blocks, copied_tile, operands, role_of, writer
 from tir_kernels.schedules.sm80 import steps
 from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments
 
 PANEL = 64  # 16-bit columns in a line of memory
 
 
-def load_by_tma(sch: Schedule, stages: int, held: int = 1) -> None:
-    """Loads in a scan get `stages` slots, and those before it `held`."""
-    for name in named(sch, LOAD):
-        nest = sch.get_loops(name)[0]
-        outside = name in {sch.get(block).name_hint for block in sch.get_child_blocks(sch.get_sblock("tile"))}
-        sch.annotate(nest, marks.RING, held if outside else stages)
+def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> None:
+    """Loads in a scan get a ring of `stages` tiles, and the others one of `held`."""
+    for load in blocks.loads:
+        sch.annotate(sch.get_loops(load)[0], marks.RING, stages if load in blocks.in_scans else held)
 
 
 def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
-    """Each group of warps takes 64 rows. Gives the loop that issues its instructions."""
+    """Each warpgroup takes 64 rows. Gives the loop that issues its instructions."""
     block = sch.get_sblock(name)
     in_fragments(sch, sch.decompose_reduction(block, sch.get_loops(block)[0]), warps)
     steps.hide_initial_reads(sch, block)
@@ -37,29 +34,26 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
     k, depth = sch.split(k, [None, 16])
     sch.reorder(k, i, j, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
-    a, b = find(sch.get(block).body.value, TensorLoad)[1:]
+    a, b = operands(sch, block)
     transposed = [not mentions(operand.indices[-1], reduced) for operand in (a, b)]
     panel = math.gcd(int(b.source.shape[-1]), PANEL)
     if transposed[1] and extent(sch, j) % panel and panel % extent(sch, j):
-        raise ValueError(f"a group's {extent(sch, j)} columns of {name} straddle the panels of {b.source.name}")
+        raise ValueError(f"a warpgroup's {extent(sch, j)} columns of {name} straddle the panels of {b.source.name}")
     sch.tensorize(i, wgmma(str(b.source.dtype), extent(sch, j), a.source.scope(), *transposed))
     sch.unroll(k)
     sch.annotate(k, marks.PRODUCT, 1)
     return k
 
 
-def multiply_all(sch: Schedule, names: Iterable[str], warps: Warps) -> dict[str, LoopRV]:
-    return {name: multiply(sch, name, warps) for name in names}
-
-
-def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int) -> None:
-    """As for sm_80, but results leave by TMA."""
+def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int = 1) -> None:
+    """As for sm_80, but results leave by TMA, with up to `outgoing` panels of each warp on their way."""
     rest = list(names)
-    for name in named(sch, STORE):
-        if (tile := copied_tile(sch, name)) is not None and tile.scope() == SHARED:
-            rest = [other for other in rest if other not in (name, f"{name}_tile")]
-            by_lane(sch, by_panel(sch, f"{name}_tile", warps)[1:], paired=True)
-            sch.annotate(by_panel(sch, name, warps)[0], marks.OUTGOING, outgoing)
+    for store in [name for name in rest if role_of(sch, name) == STORE]:
+        if (tile := copied_tile(sch, store)) is not None and tile.scope() == SHARED:
+            result = writer(sch, tile)
+            rest = [other for other in rest if other not in (store, result)]
+            by_lane(sch, by_panel(sch, result, warps)[1:], paired=True)
+            sch.annotate(by_panel(sch, store, warps)[0], marks.OUTGOING, outgoing)
     steps.elementwise(sch, rest, warps)
 
 

@@ -9,7 +9,7 @@ from tests.programs import python, without_tvm
 from tir_kernels.cli import app, build
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.store import Store
-from tir_kernels.runtime.choice import family
+from tir_kernels.kinds import kernels_for
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, Merge, QueryGradient
 
 SMALL = '--spec={"operator": "merge", "dtype": "float16"}'
@@ -61,18 +61,19 @@ def test_failed_kernel_is_named_and_spares_the_others(tmp_path):
 def test_default_is_the_common_kernels_of_every_card(planned):
     kernels = planned()
     assert {"gemm", "attention", "quantized_matmul"} <= {kernel.spec.operator for kernel in kernels}
-    assert all(kernels >= set(family(Gemm("bfloat16"), card, "sm_80")) for card in CARDS.values())
+    assert all(kernels >= set(kernels_for(Gemm("bfloat16"), card, "sm_80")) for card in CARDS.values())
 
 
 def test_filters_and_card_narrow_it(planned):
     kernels = planned("--operator=attention", "--dtype=bfloat16", "--head-dim=128", "--card=a10")
-    assert kernels == set(family(Attention("bfloat16", head_dim=128, value_dim=128), CARDS["A10"], "sm_80"))
+    assert kernels == set(kernels_for(Attention("bfloat16", head_dim=128, value_dim=128), CARDS["A10"], "sm_80"))
 
 
 def test_filters_apply_to_a_list(planned, tmp_path):
-    listing.write_document(tmp_path / "list", [Gemm("float16"), Gemm("bfloat16"), Attention("float16")])
+    for spec in (Gemm("float16"), Gemm("bfloat16"), Attention("float16")):
+        listing.add_spec(tmp_path / "list", spec)
     kernels = planned("--list", tmp_path / "list", "--operator=gemm", "--dtype=float16", "--card=A100")
-    assert kernels == set(family(Gemm("float16"), CARDS["A100"], "sm_80"))
+    assert kernels == set(kernels_for(Gemm("float16"), CARDS["A100"], "sm_80"))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tir_kernels.compiler import listing, manifest
-from tir_kernels.specs import Attention, Gemm, GemmConfig, Kernel, QuantizedMatmul, Spec
+from tir_kernels.kinds import KINDS
+from tir_kernels.specs import Attention, Gemm, GemmConfig, Kernel, QuantizedMatmul
 from tir_kernels.specs.attention import HEAD_DIMS
 
 # As the first release wrote it. This text must stay readable.
@@ -33,8 +34,9 @@ def test_version_1_reads_however_an_editor_saved_it(encoding, newline, tmp_path)
 
 
 def test_every_operator_survives_writing(tmp_path):
-    specs = [*SPECS, *(kind("float32") for kind in Spec.by_operator.values())]
-    listing.write_document(tmp_path / "list", specs)
+    specs = [*SPECS, *(kind.spec_type("float16") for kind in KINDS.values())]
+    for spec in specs:
+        listing.add_spec(tmp_path / "list", spec)
     assert set(listing.read_specs(tmp_path / "list")) == set(specs)
 
 

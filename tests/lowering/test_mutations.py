@@ -7,11 +7,11 @@ import torch
 
 from tests.schedules.problems import assert_kernel_is_right
 from tests.simulator import KernelFault, simulated
-from tir_kernels.runtime.choice import family
+from tir_kernels.kinds import kernels_for
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul
 
 SPECS = Gemm("float16"), QuantizedMatmul("float16"), Attention("float16"), AttentionBackward("float16")
-KERNELS = {spec.operator: family(spec, CARDS["A100"], "sm_80")[0] for spec in SPECS}
+KERNELS = {spec.operator: kernels_for(spec, CARDS["A100"], "sm_80")[0] for spec in SPECS}
 each_kernel = pytest.mark.parametrize("operator", KERNELS)
 
 

@@ -5,8 +5,8 @@ from itertools import product
 
 import pytest
 
-from tir_kernels.runtime import choice
-from tir_kernels.runtime.choice.geometry import grid_of
+from tir_kernels import kinds
+from tir_kernels.kinds import gemm
 from tir_kernels.specs import CARDS, Attention, Gemm, QuantizedMatmul
 
 TARGETS = [("A100", "sm_80"), ("L4", "sm_80"), ("H100", "sm_80"), ("H100", "sm_90a")]
@@ -16,7 +16,7 @@ LAYERS = [(4096, 4096), (14336, 4096), (4096, 14336), (8192, 28672), (6144, 4096
 def busy(spec, sizes, card):
     """The share of the card's time that goes on the call's own elements."""
     card = CARDS[card]
-    grid = grid_of(choice.choose(spec, sizes, card, "sm_80").config, spec, sizes, card)
+    grid = gemm.grid(kinds.choose(spec, sizes, card, "sm_80").config, spec, sizes, card)
     waves = grid.blocks / card.multiprocessors
     return grid.useful * waves / math.ceil(waves)
 
@@ -31,7 +31,7 @@ def test_products_by_mma_use_half_of_the_card(spec, card):
 
 def test_rows_that_straddle_sectors_take_the_tile_that_loads_least():
     aligned, straddling = (
-        choice.choose(Gemm("float16"), (1, 3000, 3000, k), CARDS["H100"], "sm_80") for k in (3008, 3000)
+        kinds.choose(Gemm("float16"), (1, 3000, 3000, k), CARDS["H100"], "sm_80") for k in (3008, 3000)
     )
     assert aligned.config.cols < straddling.config.cols
 
@@ -40,11 +40,11 @@ def test_rows_that_straddle_sectors_take_the_tile_that_loads_least():
     ("sizes", "rows"), [((1, 28, 4, 700, 700), 64), ((64, 12, 12, 64, 64), 64), ((4, 32, 8, 4096, 4096), 128)]
 )
 def test_attention_takes_smaller_tiles_for_few_queries(sizes, rows):
-    assert choice.choose(Attention("float16", 128, 128), sizes, CARDS["H100"], "sm_80").config.rows == rows
+    assert kinds.choose(Attention("float16", 128, 128), sizes, CARDS["H100"], "sm_80").config.rows == rows
 
 
 @pytest.mark.parametrize(("card", "arch"), TARGETS)
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 0), (1, 0, 8, 8), (65536, 1, 1, 1), (1, 2**29, 2**29, 2**29)])
-def test_any_sizes_take_a_kernel_of_the_family(sizes, card, arch):
+def test_any_sizes_take_one_of_the_specs_kernels(sizes, card, arch):
     for spec in (Gemm("float16"), Gemm("float32"), Gemm("float16", a_alignment=2), QuantizedMatmul("float16")):
-        assert choice.choose(spec, sizes, CARDS[card], arch) in choice.family(spec, CARDS[card], arch)
+        assert kinds.choose(spec, sizes, CARDS[card], arch) in kinds.kernels_for(spec, CARDS[card], arch)

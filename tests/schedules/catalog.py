@@ -6,8 +6,8 @@ from itertools import product
 import pytest
 
 from tests.hopper import is_specialized
+from tir_kernels import kinds
 from tir_kernels.compiler.link import ARCHS, runs_on
-from tir_kernels.runtime import choice
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul, QueryGradient, RowStatistics
 from tir_kernels.specs.attention import HEAD_DIMS
 
@@ -50,7 +50,7 @@ def cards_for(arch):
 
 
 def chosen(some_specs, cards, arch):
-    return list(dict.fromkeys(k for spec in some_specs for card in cards for k in choice.family(spec, card, arch)))
+    return list(dict.fromkeys(k for spec in some_specs for card in cards for k in kinds.kernels_for(spec, card, arch)))
 
 
 def one_of_each(kernels, key):

@@ -52,7 +52,7 @@ def test_formula_is_what_the_operator_computes(spec):
 def test_companions_are_all_that_a_call_launches_besides():
     def operators(spec, split=False):
         task = task_for(spec)
-        kernel = next(each for each in task.family if getattr(each.config, "split", False) == split)
+        kernel = next(each for each in task.heuristic_kernels if getattr(each.config, "split", False) == split)
         return {each.spec.operator for each in companions(task, kernel)}
 
     assert operators(Gemm("float16")) == set()

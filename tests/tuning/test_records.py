@@ -6,12 +6,12 @@ import torch
 from typer.testing import CliRunner
 
 import tir_kernels as tk
-from tir_kernels import runtime
+from tir_kernels import kinds, runtime
 from tir_kernels.cli import app
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.stages import emit_code
 from tir_kernels.compiler.toolkit import BuildError
-from tir_kernels.runtime import choice, modules, records, settings
+from tir_kernels.runtime import modules, records, settings
 from tir_kernels.specs import CARDS, CPU, Card, Gemm, GemmConfig, Kernel, QuantizedMatmul
 
 CARD, SPEC, SIZES = Card("NVIDIA A100-SXM4-80GB", 80, 108), Gemm("float16"), (1, 700, 4096, 4096)
@@ -84,7 +84,7 @@ def test_users_record_comes_before_the_shipped_one(shipped):
 def test_record_that_no_longer_applies_is_skipped_with_a_warning(old, new, message):
     settings.tuned_file().write_text(VERSION_1.replace(old, new))
     with pytest.warns(UserWarning, match=message):
-        assert chosen() == choice.choose(SPEC, SIZES, CARD, "sm_80")
+        assert chosen() == kinds.choose(SPEC, SIZES, CARD, "sm_80")
 
 
 def test_record_that_cannot_be_built_leaves_the_call_working(monkeypatch):

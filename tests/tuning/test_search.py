@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tir_kernels.runtime.choice.geometry import features
 from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul
 from tir_kernels.tuning import search
-from tir_kernels.tuning.tasks import plan
+from tir_kernels.tuning.features import features
+from tir_kernels.tuning.tasks import tasks_for
 
 CALLS = [
     (Gemm("float16"), (1, 1024, 1024, 1024)),
@@ -20,7 +20,7 @@ CALLS = [
 
 
 def task_for(call, card="A100", arch="sm_80"):
-    (task,), _ = plan([call], CARDS[card], arch)
+    (task,), _ = tasks_for([call], CARDS[card], arch)
     return task
 
 
@@ -74,6 +74,6 @@ def test_small_space_is_exhausted_without_repeats():
 def test_calls_of_one_bucket_make_one_task_and_others_say_why_they_make_none():
     spec, dropout = Gemm("float16"), replace(CALLS[2][0], dropout=True)
     calls = [(spec, (1, m, 64, 64)) for m in (100, 128, 129, 0)] + [(dropout, CALLS[2][1])]
-    tasks, skipped = plan(calls, CARDS["A100"], "sm_80")
+    tasks, skipped = tasks_for(calls, CARDS["A100"], "sm_80")
     assert [len(task.calls) for task in tasks] == [2, 1]
     assert list(skipped) == calls[3:]

@@ -27,7 +27,7 @@ def test_only_a_gain_beyond_noise_counts(laps, expected):
 
 
 def test_limit_keeps_the_kernel_that_helps_most_and_the_heuristics_own():
-    own = TASKS[2].family[-1]
+    own = TASKS[2].heuristic_kernels[-1]
     gains = dict(zip(TASKS, [{A: 1.3, B: 1.2}, {B: 1.2}, {A: 1.5, own: 1.5}], strict=True))
     assert [list(each) for each in within_limit(gains, 0).values()] == [[], [], [own]]
     assert [list(each) for each in within_limit(gains, 1).values()] == [[B], [B], [own]]

@@ -1,27 +1,25 @@
 """`tir-kernels build`."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from typer import Option
 
 from tir_kernels.cli.options import CARD_HELP, Dtype, parse_card, plain_errors
-from tir_kernels.cli.tracing import common_calls, trace
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.batch import Plan, build_all
 from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
-from tir_kernels.runtime import Target, records
-from tir_kernels.specs import CARDS, CPU, AttentionBackward, Card, Kernel, QueryGradient, Spec
+from tir_kernels.kinds import KINDS, kind_of
+from tir_kernels.runtime import records
+from tir_kernels.specs import CARDS, CPU, Card, Kernel, Spec
 from tir_kernels.specs.attention import HEAD_DIMS
 
-COMMON_OPERATORS = ["gemm", "attention", "quantized_matmul"]
 COMMON_DTYPES = ["float16", "bfloat16"]
 COMMON_HEAD_DIMS = [64, 128]
 
@@ -42,22 +40,21 @@ class Filter:
 
     def __post_init__(self) -> None:
         for operator in self.operators:
-            if operator not in Spec.by_operator:
-                raise ValueError(f"--operator is {operator!r}, but must be one of {', '.join(Spec.by_operator)}")
+            listing.check_operator("--operator", operator)
+
+    @property
+    def buckets(self) -> list[int]:
+        """The head dimensions whose kernels those run on."""
+        return [min(bucket for bucket in HEAD_DIMS if bucket >= dim) for dim in self.head_dims]
 
     def admits(self, spec: Spec) -> bool:
-        buckets = [min(bucket for bucket in HEAD_DIMS if bucket >= dim) for dim in self.head_dims]
-        wanted: dict[str, list] = {"operator": self.operators, "dtype": self.dtypes, "head_dim": buckets}
+        wanted: dict[str, list] = {"operator": self.operators, "dtype": self.dtypes, "head_dim": self.buckets}
         return all(getattr(spec, name) in values for name, values in wanted.items() if values and hasattr(spec, name))
 
-    def common_specs(self, target: Target) -> list[Spec]:
-        return [
-            kernel.spec
-            for operator in self.operators or COMMON_OPERATORS
-            for dtype in self.dtypes or COMMON_DTYPES
-            for call in common_calls(operator, getattr(torch, dtype), self.head_dims or COMMON_HEAD_DIMS)
-            for kernel in trace(call, target)
-        ]
+    def common_specs(self, arch: str) -> list[Spec]:
+        kinds = [KINDS[name] for name in self.operators] or [kind for kind in KINDS.values() if kind.built_by_default]
+        dtypes, head_dims = self.dtypes or COMMON_DTYPES, self.buckets or COMMON_HEAD_DIMS
+        return [spec for kind in kinds for dtype in dtypes for spec in kind.common(dtype, head_dims, arch)]
 
 
 def _cards(arch: str, named: list[Card]) -> list[Card]:
@@ -85,23 +82,14 @@ def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
     return specs
 
 
-def _with_fused_gradients(specs: list[Spec]) -> list[Spec]:
-    """Where a run on the CPU took two kernels for attention's three gradients, a GPU takes one, and one more for dq."""
-    fused: list[Spec] = []
-    for spec in specs:
-        if isinstance(spec, AttentionBackward) and spec.gradients == "kv" and replace(spec, gradients="q") in specs:
-            fused += [replace(spec, gradients="qkv"), QueryGradient(spec.dtype)]
-    return [*specs, *fused]
+def _for_a_gpu(specs: list[Spec]) -> list[Spec]:
+    """The list may come from a run on the CPU."""
+    return [*specs, *(other for spec in specs for other in kind_of(spec).on_gpu(spec, specs))]
 
 
-def _families(specs: list[Spec], cards: list[Card], arch: str) -> list[Kernel]:
-    kernels: list[Kernel] = []
-    for spec in specs:
-        try:
-            kernels += [kernel for card in cards for kernel in records.family(spec, card, arch)]
-        except (LookupError, ValueError) as error:
-            raise ValueError(f"there is no kernel for {spec}: {error!r}") from None
-    return list(dict.fromkeys(kernels))
+def _kernels(specs: list[Spec], cards: list[Card], arch: str) -> list[Kernel]:
+    every = (kernel for spec in specs for card in cards for kernel in records.kernels_for(spec, card, arch))
+    return list(dict.fromkeys(every))
 
 
 def _carry_out(plan: Plan, specs: list[Spec], kernels: list[Kernel], jobs: int | None) -> None:
@@ -125,7 +113,7 @@ def build(
     out: Annotated[Path, Option(help="The directory, for TIR_KERNELS_PATH.", file_okay=False)] = Path("kernels"),
     arch: Annotated[str, Option(help=f"{', '.join(ARCHS)} or cpu.")] = "sm_80",
     card: Annotated[list[str] | None, Option(help=CARD_HELP, show_default="all of those named")] = None,
-    operator: Annotated[list[str] | None, Option(help=f"Only this: {', '.join(Spec.by_operator)}.")] = None,
+    operator: Annotated[list[str] | None, Option(help=f"Only this: {', '.join(KINDS)}.")] = None,
     dtype: Annotated[list[Dtype] | None, Option(help="Only this dtype.")] = None,
     head_dim: Annotated[list[int] | None, Option(help="Only this head dimension.", min=1, max=HEAD_DIMS[-1])] = None,
     lists: Annotated[
@@ -152,11 +140,11 @@ def build(
         else:
             if lists or spec:
                 specs = _given_specs(lists or [], spec or [])
-                specs = list(filter(only.admits, specs if arch == "cpu" else _with_fused_gradients(specs)))
+                specs = list(filter(only.admits, specs if arch == "cpu" else _for_a_gpu(specs)))
             else:
-                specs = only.common_specs(Target(cards[0], arch))
+                specs = only.common_specs(arch)
             if not specs:
                 raise ValueError("no kernel matches: loosen the filters, or name kernels with --list or --spec")
-            kernels = _families(specs, cards, arch)
+            kernels = _kernels(specs, cards, arch)
         products = frozenset({"cuda" if emit_only else "module", *(each.value for each in keep or ())})
         _carry_out(Plan(Store(out), products, tuple(each.capability for each in named)), specs, kernels, jobs)

@@ -90,27 +90,27 @@ def tune(
             out or settings.tuned_file(),
         )
         if measure:
-            planned, journal, abandoned = batches.measure(folder, target.card, limits)
+            chosen, journal, abandoned = batches.measure(folder, target.card, limits)
             ending = f"Copy {journal.path} back, and repeat the command that exported the batch."
         else:
-            records.read_rows(out)  # one that cannot be extended is refused before the work, not after
+            records.read_document(out)  # one that cannot be extended is refused before the work, not after
             wanted = typed_calls(calls or [], target, dtype, bits, backward)
             wanted += [call for path in lists or () for call in listed_calls(path)]
-            planned, skipped = tasks.plan(wanted, target.card, target.arch)
+            chosen, skipped = tasks.tasks_for(wanted, target.card, target.arch)
             for (spec, sizes), reason in skipped.items():
                 typer.echo(f"{spec} at {'x'.join(map(str, sizes))} is not tuned: {reason}", err=True)
-            if not planned:
+            if not chosen:
                 raise ValueError("there is nothing to tune: give calls, such as linear 16x4096 14336x4096, or --list")
-            with session.working_in(folder, planned) as journal:
+            with session.working_in(folder, chosen) as journal:
                 if export:
-                    count = batches.export(session.pool_for(planned, journal), export, limits)
+                    count = batches.export(session.pool_for(chosen, journal), export, limits)
                     ending = f"{count} trials await: copy {folder} to the card, and run tune --measure --work on it."
                     ending = ending if count else "The search is complete."
                 else:
                     with closing(Lab(journal, target.card, limits.jobs, limits.timeout)) as lab:
-                        session.tune(planned, lab, limits)
+                        session.tune(chosen, lab, limits)
                     abandoned, ending = lab.abandoned, f"Every trial is in {journal.path}."
-                winners = verdict.write_records(planned, journal, kernels, out)
+                winners = verdict.write_records(chosen, journal, kernels, out)
                 ending = f"{sum(map(bool, winners.values()))} records written to {out}. {ending}"
-        typer.echo("\n".join([*report.lines(planned, journal, winners), ending]))
+        typer.echo("\n".join([*report.lines(chosen, journal, winners), ending]))
         report.refuse(abandoned)

@@ -7,7 +7,7 @@ People edit these files, and a spec's text goes on into file names and generated
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_type_hints
@@ -15,37 +15,25 @@ from typing import Any, TypeVar, get_args, get_type_hints
 from filelock import FileLock
 
 from tir_kernels.compiler.store import replace_file
+from tir_kernels.kinds import KINDS
 from tir_kernels.specs import Config, Spec
-from tir_kernels.specs.attention import HEAD_DIMS
-from tir_kernels.specs.products import BITS, GROUP_SIZES
+from tir_kernels.specs.kernel import CHOICES
 
 VERSION = 1
-FLOATS = ("float16", "bfloat16", "float32")
-CHOICES: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("dtype", "scale_dtype", "part_dtype"), FLOATS),
-    **dict.fromkeys(("a_dtype", "b_dtype"), (*FLOATS, None)),
-    **dict.fromkeys(("a_alignment", "b_alignment"), (2, 4, 8, 16)),
-    **dict.fromkeys(("head_dim", "value_dim"), HEAD_DIMS),
-    "layout": ("dense", "varlen", "cache", "paged"),
-    "mask": ("bool", *FLOATS, None),
-    "gradients": ("q", "k", "v", "kv", "qkv", "mask"),
-    "addend": ("bias", "source", None),
-    "bits": BITS,
-    "group_size": GROUP_SIZES,
-}
-KINDS = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
+TYPE_NAMES = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
 
 Record = TypeVar("Record", bound=Spec | Config)
+Document = dict[str, Any]
 
 
-def _check(name: str, value: object, annotation: Any) -> None:
-    kinds = get_args(annotation) or (annotation,)
-    if type(value) not in kinds:
-        accepted = " or ".join(KINDS[kind] for kind in kinds)
+def _check(name: str, value: object, annotation: Any, choices: Sequence[object] = ()) -> None:
+    types = get_args(annotation) or (annotation,)
+    if type(value) not in types:
+        accepted = " or ".join(TYPE_NAMES[each] for each in types)
     elif isinstance(value, int) and not 0 <= value < 2**31:
         accepted = "from 0 to 2**31 - 1"
-    elif name in CHOICES and value not in CHOICES[name]:
-        accepted = f"one of {', '.join('null' if each is None else str(each) for each in CHOICES[name])}"
+    elif choices and value not in choices:
+        accepted = f"one of {', '.join('null' if each is None else str(each) for each in choices)}"
     elif isinstance(value, str) and not re.fullmatch(r"[a-z0-9_]+", value):
         accepted = "a word of lower-case letters, digits and underscores"
     else:
@@ -53,32 +41,41 @@ def _check(name: str, value: object, annotation: Any) -> None:
     raise ValueError(f"{name} is {json.dumps(value)}, but must be {accepted}")
 
 
-def record_from_json(kind: type[Record], values: dict[str, Any]) -> Record:
-    names, annotations = [field.name for field in fields(kind)], get_type_hints(kind)
+def record_from_json(record_type: type[Record], values: dict[str, Any]) -> Record:
+    known, annotations = {field.name: field for field in fields(record_type)}, get_type_hints(record_type)
     for name, value in values.items():
-        if name not in names:
-            raise ValueError(f"{kind.__name__} has no field {name!r}; it has {', '.join(names)}")
-        _check(name, value, annotations[name])
-    if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in values]:
-        raise ValueError(f"{kind.__name__} needs {', '.join(missing)}")
-    return kind(**values)
+        if name not in known:
+            raise ValueError(f"{record_type.__name__} has no field {name!r}; it has {', '.join(known)}")
+        _check(name, value, annotations[name], known[name].metadata.get(CHOICES, ()))
+    if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
+        raise ValueError(f"{record_type.__name__} needs {', '.join(missing)}")
+    return record_type(**values)
+
+
+def check_operator(label: str, operator: object) -> None:
+    if operator not in list(KINDS):
+        raise ValueError(
+            f"{label} is {json.dumps(operator)}, but must be one of {', '.join(KINDS)}. "
+            "For a kernel of your own, name the file that defines it with --import"
+        )
 
 
 def spec_from_json(row: object) -> Spec:
     if not isinstance(row, dict):
         raise ValueError(f'a spec is an object with an "operator" and a "dtype", not {json.dumps(row)}')
     values = dict(row)
-    operator = values.pop("operator", None)
-    if operator not in list(Spec.by_operator):
-        raise ValueError(f"operator is {json.dumps(operator)}, but must be one of {', '.join(Spec.by_operator)}")
-    return record_from_json(Spec.by_operator[operator], values)
+    operator: Any = values.pop("operator", None)
+    check_operator("operator", operator)
+    spec = record_from_json(KINDS[operator].spec_type, values)
+    spec.check()
+    return spec
 
 
 def spec_to_json(spec: Spec) -> dict[str, Any]:
     return {"operator": spec.operator, **spec.changed()}
 
 
-def read_document(path: Path) -> dict[str, Any]:
+def read_document(path: Path) -> Document:
     try:
         document = json.loads(path.read_bytes())  # given bytes, json knows UTF-8, UTF-16 and their marks
     except ValueError as error:
@@ -107,13 +104,36 @@ def read_specs(path: Path) -> list[Spec]:
     return specs
 
 
-def write_document(path: Path, specs: Iterable[Spec], **tables: list[dict[str, Any]]) -> None:
-    """One row a line, sorted, so that the file is easy to edit and to compare."""
-    parts = [f'"version": {VERSION}']
-    for name, rows in {"specs": [spec_to_json(spec) for spec in specs], **tables}.items():
-        lines = ",".join(f"\n    {line}" for line in sorted({json.dumps(row) for row in rows}))
-        parts.append(f'"{name}": [{lines}\n  ]')
-    replace_file(path, ("{\n  " + ",\n  ".join(parts) + "\n}\n").encode())
+def read_or_start(path: Path) -> Document:
+    """An empty file, as `mktemp` leaves one, counts as an empty list."""
+    return read_document(path) if path.exists() and path.stat().st_size else {"version": VERSION, "specs": []}
+
+
+def locked(path: Path) -> FileLock:
+    """Beside the file itself, so that all the links to it share one lock."""
+    return FileLock(f"{path.resolve()}.lock")
+
+
+def write_document(path: Path, document: Document) -> None:
+    """Tables have one row a line, so that the file is easy to edit and to compare.
+
+    The file is the user's: a symbolic link to it stays a link.
+    """
+
+    def text(value: object) -> str:
+        if not isinstance(value, list):
+            return json.dumps(value)
+        return "[" + ",".join(f"\n    {json.dumps(row)}" for row in value) + "\n  ]"
+
+    entries = ",".join(f"\n  {json.dumps(name)}: {text(value)}" for name, value in document.items())
+    replace_file(path.resolve(), f"{{{entries}\n}}\n".encode())
+
+
+def with_rows(table: object, rows: Iterable[object]) -> list[object]:
+    """The table and those rows that it lacks, sorted. Its own rows stay as they are, understood or not."""
+    kept = table if isinstance(table, list) else [table]
+    new = {json.dumps(row): row for row in rows if row not in kept}
+    return sorted([*kept, *new.values()], key=json.dumps)
 
 
 def call_to_json(spec: Spec, sizes: tuple[int, ...]) -> dict[str, Any]:
@@ -142,8 +162,10 @@ def read_calls(path: Path) -> list[tuple[Spec, tuple[int, ...]]]:
 
 def add_spec(path: Path, spec: Spec, sizes: tuple[int, ...] = ()) -> None:
     """Several processes may add to one list at once."""
-    with FileLock(f"{path}.lock"):
-        specs, calls = (read_specs(path), read_calls(path)) if path.exists() and path.stat().st_size else ([], [])
-        new = [(spec, sizes)] if sizes and (spec, sizes) not in calls else []
-        if new or spec not in specs:
-            write_document(path, [*specs, spec], calls=[call_to_json(*call) for call in calls + new])
+    with locked(path):
+        before = read_or_start(path)
+        after = before | {"specs": with_rows(before["specs"], [spec_to_json(spec)])}
+        if sizes:
+            after["calls"] = with_rows(before.get("calls", []), [call_to_json(spec, sizes)])
+        if after != before:
+            write_document(path, after)

@@ -1,10 +1,14 @@
-"""The vocabulary of definitions. Each call adds one TensorIR block, named after the buffer that it writes.
+"""The vocabulary of definitions. Each call adds one TensorIR block, which computes a whole tile.
 
-A block is tagged with its role, so a schedule can treat all blocks of a role alike and need not know every feature.
+Every block is tagged with its role. Schedules find blocks by role and by what they read and write, so a name is only
+for the reader of the printed TensorIR and CUDA: it may be anything, and may repeat.
 """
 
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -16,17 +20,47 @@ from tvm.tirx import Buffer
 
 from tir_kernels.specs import BYTES
 
-Formula = Callable[..., Expr]
+Formula = Callable[..., Expr]  # an element's indices -> its value
 Index: TypeAlias = Expr | int
 Place = Callable[..., tuple[Expr, Sequence[Index]]]  # a tile's element -> whether the tensor has it, and where
 
 ROLE = "tk.role"
-LOAD, STORE, ADD, MAP, FOLD, PRODUCT = "load", "store", "add", "map", "fold", "product"
-ALARM, SELDOM = "alarm", "seldom"  # maps, of which the first says whether the others change anything
+TILE = "tile"  # the block around all others: one thread block's work
+LOAD = "load"  # copies a tile of a tensor
+STORE = "store"  # writes a tile of a tensor
+ADD = "add"  # adds a tile into a tensor that other tiles add to as well
+PRODUCT = "product"  # a matrix product
+FOLD = "fold"  # any other reduction
+MAP = "map"  # an elementwise formula. The roles below are maps of which a schedule has to know more.
+RESULT = "result"  # rounds a tile that a store then only copies out
+ACCUMULATED = "accumulated"  # a product's sums once its main loop has ended: the epilogue starts here
+CONVERT = "convert"  # turns quantized codes into 16-bit numbers
+RESCALE_TEST = "rescale_test"  # see `rescale_test`
+RESCALE = "rescale"  # see `lazy_rescale`
+
 SCAN = "tk.scan"  # marks the loop of a `scan`
-UNEVEN = "tk.uneven"  # marks the block of `tiles`
+UNEVEN = "tk.uneven"  # on the block of `tiles`: the condition under which tiles differ in their work
+ALIGNMENT = "tk.alignment"  # on a load: the bytes that its tensor's rows are aligned to, if fewer than 16
+IN_PIECES = "tk.in_pieces"  # on a sum: one running total would round too much
 
 f32 = T.float32
+
+_block_names: ContextVar[set[str]] = ContextVar("block_names")
+
+
+def identifier(name: str) -> str:
+    """A name goes on into the generated CUDA, where it must be no more than a name."""
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z][A-Za-z0-9_]*", name)):
+        raise ValueError(f"a name is {name!r}; it must be a letter followed by letters, digits and underscores")
+    return name
+
+
+def unique(name: str) -> str:
+    """TVM's schedules address a block by its name, so a name that is taken gets a number."""
+    taken, numbered = _block_names.get(), (f"{name}_{number}" for number in itertools.count(2))
+    name = next(each for each in itertools.chain([identifier(name)], numbered) if each not in taken)
+    taken.add(name)
+    return name
 
 
 def sizes(names: str) -> list[tirx.Var]:
@@ -35,12 +69,12 @@ def sizes(names: str) -> list[tirx.Var]:
 
 
 def narrow(*values: Expr) -> list[Expr]:
-    """Positions need only 32 bits."""
+    """Sizes as 32-bit numbers, which is all that a position needs."""
     return [T.Cast("int32", value) for value in values]
 
 
 def tensor(name: str, shape: Sequence[Index], dtype: str, dense_rows: bool = True) -> Buffer:
-    """The kernel's next argument, with run-time strides. With `dense_rows` the last of them is 1."""
+    """Declares the argument of this name, with run-time strides. With `dense_rows` the last of them is 1."""
     strides = [tirx.Var(f"{name}_stride{axis}", "int64") for axis in range(len(shape))]
     if dense_rows:
         strides[-1] = T.int64(1)
@@ -49,11 +83,12 @@ def tensor(name: str, shape: Sequence[Index], dtype: str, dense_rows: bool = Tru
 
 
 def scalar(name: str, dtype: str = "float32") -> Expr:
-    """The kernel's next argument."""
+    """Declares the argument of this name."""
     return T.arg(name, tirx.Var(name, dtype))
 
 
 def let(name: str, value: Expr) -> Expr:
+    """A value that is worked out once, here."""
     return IRBuilder.name(name, T.Bind(value))
 
 
@@ -64,15 +99,20 @@ def count(size: Index, tile: Index) -> Expr:
 
 @contextmanager
 def kernel(name: str) -> Iterator[IRBuilder]:
-    with IRBuilder() as builder, T.prim_func(s_tir=True):
-        T.func_name(name)
-        T.func_attr({"tirx.noalias": True})
-        yield builder
+    outer = _block_names.set({"root"})
+    try:
+        with IRBuilder() as builder, T.prim_func(s_tir=True):
+            T.func_name(name)
+            T.func_attr({"tirx.noalias": True})
+            yield builder
+    finally:
+        _block_names.reset(outer)
 
 
 @contextmanager
 def block(name: str, role: str, extents: Sequence[Index], kinds: str = "") -> Iterator[list[Expr]]:
-    with T.grid(*extents) as loops, T.sblock(name):
+    """`kinds` has an S for each spatial axis and an R for each that is reduced."""
+    with T.grid(*extents) as loops, T.sblock(unique(name)):
         T.sblock_attr({ROLE: role})
         axes = T.axis.remap(kinds or "S" * len(extents), loops if len(extents) > 1 else [loops])
         yield list(axes) if len(extents) > 1 else [axes]
@@ -80,8 +120,11 @@ def block(name: str, role: str, extents: Sequence[Index], kinds: str = "") -> It
 
 @contextmanager
 def tiles(*extents: Index, uneven: Expr | None = None) -> Iterator[list[Expr]]:
-    """The independent pieces of a kernel's work. Where `uneven` holds, their work changes along the last axis."""
-    with block("tile", "tile", extents) as at:
+    """The grid: independent pieces of work, one a thread block. Gives a piece's index along each axis.
+
+    Where `uneven` holds, the amount of work changes along the last axis, as it does under a causal mask.
+    """
+    with block("tile", TILE, extents) as at:
         T.sblock_attr({} if uneven is None else {UNEVEN: uneven})
         T.reads()  # inferred regions would mention values that are known only inside the tile
         T.writes()
@@ -90,53 +133,66 @@ def tiles(*extents: Index, uneven: Expr | None = None) -> Iterator[list[Expr]]:
 
 @contextmanager
 def scan(name: str, steps: Expr, *state: Buffer) -> Iterator[tuple[Expr, list[Buffer]]]:
-    """A step reads the state and writes its successors. Kept apart, they leave the step acyclic, as schedules need."""
-    with T.serial(steps, annotations={SCAN: 1}) as step, T.sblock(name):
+    """A main loop that carries `state` from step to step. Gives the step's number, and a successor for each tile.
+
+    A step reads the state and writes all its successors, which become the state when it ends. Two buffers in place of
+    one that is updated keep a step's data flow free of cycles, which TVM's schedule primitives need.
+    """
+    with T.serial(steps, annotations={SCAN: 1}) as step, T.sblock(unique(name)):
         number = T.axis.opaque(2**31 - 1, IRBuilder.name(name, step))
         successors = [temporary(f"new_{old.name}", old.shape, old.dtype) for old in state]
-        with T.sblock(f"{name}_step"):
+        with T.sblock(unique(f"{name}_step")):
             yield number, successors
         for old, new in zip(state, successors, strict=True):
             assign(old, lambda *at, new=new: new[at], f"carry_{old.name}")
 
 
 def temporary(name: str, shape: Sequence[Index], dtype: str = "float32") -> Buffer:
-    return IRBuilder.name(name, T.sblock_alloc_buffer(shape, dtype))
+    """A tile that has yet to be written."""
+    return IRBuilder.name(identifier(name), T.sblock_alloc_buffer(shape, dtype))
 
 
 def assign(target: Buffer, formula: Formula, name: str = "", role: str = MAP) -> Buffer:
+    """target[at] = formula(at)."""
     with block(name or target.name, role, target.shape) as at:
         T.buffer_store(target, formula(*at), at)
     return target
 
 
-def compute(name: str, shape: Sequence[Index], formula: Formula, dtype: str = "float32") -> Buffer:
-    return assign(temporary(name, shape, dtype), formula)
+def compute(name: str, shape: Sequence[Index], formula: Formula, dtype: str = "float32", role: str = MAP) -> Buffer:
+    """A new tile whose elements are formula(at), rounded to `dtype`."""
+    return assign(temporary(name, shape, dtype), lambda *at: tirx.convert(formula(*at)).astype(dtype), role=role)
 
 
-def zeros(name: str, shape: Sequence[Index]) -> Buffer:
-    return compute(name, shape, nothing)
-
-
-def rounded(name: str, shape: Sequence[Index], formula: Formula, dtype: str) -> Buffer:
-    return compute(name, shape, lambda *at: formula(*at).astype(dtype), dtype)
-
-
-def nothing(*at: Expr) -> Expr:
+def zero(*at: Expr) -> Expr:
     return f32(0)
 
 
-def fold(target: Buffer, extent: Index, start: Formula, combine: Formula, term: Formula, role: str = FOLD) -> Buffer:
+def zeros(name: str, shape: Sequence[Index]) -> Buffer:
+    """A new float32 tile of zeros."""
+    return compute(name, shape, zero)
+
+
+def fold(
+    target: Buffer,
+    extent: Index,
+    start: Formula,
+    combine: Formula,
+    term: Formula,
+    role: str = FOLD,
+    in_pieces: bool = False,
+) -> Buffer:
     """target[at] = start(at), combined with term(at, r) for each r below `extent`."""
     with block(target.name, role, [*target.shape, extent], "S" * len(target.shape) + "R") as (*at, r):
+        T.sblock_attr({IN_PIECES: 1} if in_pieces else {})
         with T.init():
             T.buffer_store(target, start(*at), at)
         T.buffer_store(target, combine(target[tuple(at)], term(*at, r)), at)
     return target
 
 
-def add_up(target: Buffer, extent: Index, term: Formula, start: Formula = nothing) -> Buffer:
-    return fold(target, extent, start, tirx.Add, term)
+def add_up(target: Buffer, extent: Index, term: Formula, start: Formula = zero, in_pieces: bool = False) -> Buffer:
+    return fold(target, extent, start, tirx.Add, term, in_pieces=in_pieces)
 
 
 @dataclass(frozen=True)
@@ -157,22 +213,31 @@ class View:
 
 
 def transposed(tile: Buffer) -> View:
+    """The tile with its last two axes exchanged. Nothing moves: a product reads it the other way round."""
     return View(tile, transposed=True)
 
 
-def alarm(shape: Sequence[Index], test: Formula) -> None:
-    """A promise: in a row where the test holds for no element, each `seldom` tile of this step is a mere copy."""
-    assign(temporary("alarm", shape, "int32"), lambda *at: test(*at).astype("int32"), role=ALARM)
+def rescale_test(shape: Sequence[Index], test: Formula) -> None:
+    """Says when the online softmax has to rescale: in a row where `test` holds for some element.
+
+    Once a row's maximum has settled, most steps change nothing by rescaling. So the definition promises that in any
+    other row each `lazy_rescale` of this step is a mere copy, and a warp in which no row passes the test skips them,
+    together with the shuffles and exponentials that only they need.
+    """
+    compute("must_rescale", shape, test, "int32", RESCALE_TEST)
 
 
-def seldom(target: Buffer | str, usual: Buffer | View, change: Formula) -> Buffer:
-    """target[at] = change(usual[at], at). The formula must read that first argument before any other element."""
+def lazy_rescale(target: Buffer | str, usual: Buffer | View, change: Formula) -> Buffer:
+    """target[at] = change(usual[at], at), which is just usual[at] unless the row passed the `rescale_test`.
+
+    The lowering takes the first element that the formula reads for that usual value, so it must read no other before.
+    """
     target = temporary(target, usual.shape) if isinstance(target, str) else target
-    return assign(target, lambda *at: change(usual[at], *at), role=SELDOM)
+    return assign(target, lambda *at: change(usual[at], *at), role=RESCALE)
 
 
 def product(
-    target: Buffer | str, a: Buffer | View, b: Buffer | View, start: Formula = nothing, staged: bool = False
+    target: Buffer | str, a: Buffer | View, b: Buffer | View, start: Formula = zero, staged: bool = False
 ) -> Buffer:
     """target[i, j] = start(i, j) + the sum over k of a[i, k] b[j, k], in float32. Leading axes are batches.
 
@@ -192,20 +257,34 @@ def product(
 
 
 def read(source: Buffer, inside: Expr, at: Sequence[Index], otherwise: Expr | int = 0) -> Expr:
+    """One element of a tensor, which is not touched unless `inside` holds."""
     fill = tirx.const(otherwise, source.dtype) if isinstance(otherwise, int) else otherwise
     return T.if_then_else(inside, source[tuple(at)], fill)
 
 
-def load(name: str, shape: Sequence[Index], source: Buffer, place: Place, transform: Formula | None = None) -> Buffer:
-    """A tile of `source`, zero beyond its edges. `transform` applies to each element that is there."""
+def load(
+    name: str,
+    shape: Sequence[Index],
+    source: Buffer,
+    place: Place,
+    transform: Formula | None = None,
+    alignment: int | None = None,
+) -> Buffer:
+    """A tile of `source`, zero beyond its edges. `transform` applies to each element that is there.
+
+    The tensor's rows are whole vectors of 16 bytes, or of `alignment` bytes if that is given.
+    """
 
     def element(*at: Expr) -> Expr:
         inside, where = place(*at)
         value = transform(source[tuple(where)]) if transform else source[tuple(where)]
         return T.if_then_else(inside, value, tirx.const(0, value.ty.dtype))
 
-    dtype = element(*(T.int32(0) for _ in shape)).ty.dtype
-    return assign(temporary(name, shape, dtype), element, role=LOAD)
+    tile = temporary(name, shape, element(*(T.int32(0) for _ in shape)).ty.dtype)
+    with block(name, LOAD, shape) as at:
+        T.sblock_attr({} if alignment is None else {ALIGNMENT: alignment})
+        T.buffer_store(tile, element(*at), at)
+    return tile
 
 
 def store(name: str, shape: Sequence[Index], target: Buffer, place: Place, formula: Formula, role: str = STORE) -> None:
@@ -217,8 +296,8 @@ def store(name: str, shape: Sequence[Index], target: Buffer, place: Place, formu
 
 
 def store_rounded(name: str, shape: Sequence[Index], target: Buffer, place: Place, formula: Formula) -> None:
-    """As `store`, by way of a tile in the target's dtype."""
-    result = rounded(f"{name}_tile", shape, formula, target.dtype)
+    """As `store`, by way of a tile in the target's dtype. A schedule can then write that out in whole lines."""
+    result = compute(f"{name}_tile", shape, formula, target.dtype, RESULT)
     store(name, shape, target, place, lambda *at: result[at])
 
 

@@ -20,8 +20,6 @@ ACTIVATIONS: dict[str | None, Formula] = {
 
 def epilogue(spec: Epilogue, rows: Expr, cols: Expr) -> Formula:
     """Declares the arguments alpha, and beta and the addend if there is one. Gives a function of (sum, i, j)."""
-    if spec.activation not in ACTIVATIONS:
-        raise ValueError(f"activation is {spec.activation!r}, but must be one of {', '.join(map(str, ACTIVATIONS))}")
     alpha, activation = scalar("alpha"), ACTIVATIONS[spec.activation]
     if not spec.addend:
         return lambda total, i, j: activation(total * alpha)

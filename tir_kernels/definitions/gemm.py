@@ -32,7 +32,7 @@ class Steps:
 
     def total(self, sums: Buffer, transposed: bool = False) -> Buffer | View:
         """The sum over the slices, once the scan has ended."""
-        ended = View(blocks.compute("ended", sums.shape, lambda *at: sums[at]), transposed)
+        ended = View(blocks.compute("ended", sums.shape, lambda *at: sums[at], role=blocks.ACCUMULATED), transposed)
         if not self.slices:
             return ended
         total = blocks.temporary("total", ended.shape[1:])
@@ -44,7 +44,9 @@ def first_row(m: Expr, rows: int, M: Expr, overlap: bool) -> Expr:
     return let("top", T.max(T.min(m * rows, M - rows), 0) if overlap else m * rows)
 
 
-def operand(name: str, batches: Sequence[Expr], dtype: str, transposed: bool, transform: Formula) -> Callable:
+def operand(
+    name: str, batches: Sequence[Expr], dtype: str, transposed: bool, alignment: int, transform: Formula
+) -> Callable:
     """Declares an operand of [batches..., rows, K], perhaps padded with zeros. Gives the function that loads a tile."""
     height, width = sizes(f"{name}_rows {name}_K")
     source = tensor(name, (*batches, width, height) if transposed else (*batches, height, width), dtype)
@@ -57,7 +59,7 @@ def operand(name: str, batches: Sequence[Expr], dtype: str, transposed: bool, tr
             i, k = first + i, steps.piece(step, at[:-2]) * depth + k
             return T.And(i < narrow(height)[0], k < narrow(width)[0]), (*batch, *(i, k)[::order])
 
-        tile = blocks.load(name.lower(), (*steps.slices, *(rows, depth)[::order]), source, place, transform)
+        tile = blocks.load(name.lower(), (*steps.slices, *(rows, depth)[::order]), source, place, transform, alignment)
         return View(tile, transposed)
 
     return load
@@ -73,10 +75,9 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
         return x.astype(spec.dtype)
 
     with blocks.kernel("gemm") as builder:
-        load_a = operand(
-            "A", (outer, inner), spec.a_dtype or spec.dtype, spec.a_transposed, lambda x: transform(cast(x))
-        )
-        load_b = operand("B", (outer, inner), spec.b_dtype or spec.dtype, spec.b_transposed, cast)
+        a_dtype, b_dtype, batches = spec.a_dtype or spec.dtype, spec.b_dtype or spec.dtype, (outer, inner)
+        load_a = operand("A", batches, a_dtype, spec.a_transposed, spec.a_alignment, lambda x: transform(cast(x)))
+        load_b = operand("B", batches, b_dtype, spec.b_transposed, spec.b_alignment, cast)
         K = blocks.scalar("K", "int32")
         if config.split:
             C, finish = tensor("Parts", (parts, outer, inner, height, width), "float32"), lambda total, i, j: total

@@ -67,8 +67,8 @@ class WeightTile:
             row, column, _ = packing.locate(n, span * self.span + k, bits)
             return centered(self.words[(*lead, row, column)], k, zero[(*lead, n)], bits, dtype)
 
-        zero = blocks.rounded(f"zero{span}", shape, zero_point, "int32")
-        return blocks.compute(f"integers{span}", (*shape, self.span), element, dtype)
+        zero = blocks.compute(f"zero{span}", shape, zero_point, "int32")
+        return blocks.compute(f"integers{span}", (*shape, self.span), element, dtype, blocks.CONVERT)
 
     def scale(self, span: int, *at: Expr) -> Expr:
         """Of element `at` of a tile whose rows are outputs."""

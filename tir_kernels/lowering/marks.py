@@ -14,8 +14,8 @@ STEPS = "tk.steps"  # this loop in a pipeline is unrolled into steps
 PREFETCH = "tk.prefetch"  # this nest in a step runs one step early, across iterations too
 
 FALLBACK = "tk.fallback"  # this nest's vectors turn scalar where the rows in global memory are not aligned
-ALARM = "tk.alarm"  # this nest says whether those below it that are marked SELDOM have anything to do
-SELDOM = "tk.seldom"  # without an alarm, this nest only copies the first buffer that it reads
+RESCALE_TEST = "tk.rescale_test"  # this nest says whether those below it that are marked RESCALE have anything to do
+RESCALE = "tk.rescale"  # unless that test passes, this nest only copies the first buffer that it reads
 ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks add to
 
 # For sm_90a. A kernel with a RING gets a producer, and its thread blocks take tile after tile.

@@ -26,8 +26,7 @@ from tir_kernels.lowering.ir import (
     terms,
 )
 from tir_kernels.lowering.launch import Launch
-
-LINE = 128  # bytes: once across all 32 banks
+from tir_kernels.specs.kernel import LINE
 
 
 class Pool:

@@ -1,4 +1,4 @@
-"""Branches around work that is seldom needed."""
+"""Branches around work that most steps of attention do not need: the softmax's lazy rescaling, and the band's mask."""
 
 from itertools import groupby, product
 
@@ -25,16 +25,19 @@ from tir_kernels.lowering.ir import (
 
 
 def add_shortcuts(body: Stmt) -> Stmt:
-    alarms = [nest for nest in leaves(body) if mark(nest, marks.ALARM)]
+    tests = [nest for nest in leaves(body) if mark(nest, marks.RESCALE_TEST)]
     skipped = unneeded(leaves(body))
+
+    def only_rescales(stmt: Stmt) -> bool:
+        return bool(mark(stmt, marks.RESCALE)) or stmt in skipped
 
     def visit(root: Stmt) -> Stmt:
         done: list[Stmt] = []
-        for seldom, group in groupby(statements(root), lambda stmt: bool(mark(stmt, marks.SELDOM)) or stmt in skipped):
+        for rescales, group in groupby(statements(root), only_rescales):
             nests = list(group)
-            if seldom:
-                calm = [as_usual(nest) for nest in nests if nest not in skipped]
-                done.append(IfThenElse(is_raised(*results(alarms[0])), sequence(nests), sequence(calm)))
+            if rescales:
+                copies = [as_usual(nest) for nest in nests if nest not in skipped]
+                done.append(IfThenElse(has_passed(*results(tests[0])), sequence(nests), sequence(copies)))
             else:
                 done += [rebuilt(stmt, visit(stmt.body)) if mark(stmt, SCAN) else unswitch(stmt) for stmt in nests]
         return sequence(done)
@@ -46,9 +49,9 @@ def results(nest: Stmt) -> list[Buffer]:
     return buffers(nest, LOCAL, BufferStore)
 
 
-def is_raised(alarm: Buffer) -> Expr:
+def has_passed(test: Buffer) -> Expr:
     """In any thread of the warp, since the nests may shuffle."""
-    own = tirx.any(*(alarm[at] != 0 for at in product(*map(range, shape_of(alarm)))))
+    own = tirx.any(*(test[at] != 0 for at in product(*map(range, shape_of(test)))))
     return T.cuda.any_sync(T.uint32(0xFFFFFFFF), own) != 0
 
 
@@ -56,7 +59,7 @@ def as_usual(nest: Stmt) -> Stmt:
     def copy(store: BufferStore) -> Stmt:
         return BufferStore(store.buffer, find(store.value, TensorLoad)[0], store.indices)
 
-    return rewrite(nest, BufferStore, copy) if mark(nest, marks.SELDOM) else nest
+    return rewrite(nest, BufferStore, copy) if mark(nest, marks.RESCALE) else nest
 
 
 def only_sets_registers(nest: Stmt) -> bool:
@@ -65,8 +68,8 @@ def only_sets_registers(nest: Stmt) -> bool:
 
 
 def unneeded(program: list[Stmt]) -> list[Stmt]:
-    """The nests after an alarm whose results matter only if it is raised."""
-    start = next((n + 1 for n, stmt in enumerate(program) if mark(stmt, marks.ALARM)), len(program))
+    """The nests after the test whose results matter only if it passes."""
+    start = next((n + 1 for n, stmt in enumerate(program) if mark(stmt, marks.RESCALE_TEST)), len(program))
     nests = list(filter(only_sets_registers, program[start:]))
     needed = [stmt for stmt in program if stmt not in nests]
     while needed:

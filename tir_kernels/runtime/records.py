@@ -7,16 +7,14 @@ import json
 import warnings
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from tir_kernels import kinds
 from tir_kernels.compiler import listing
-from tir_kernels.compiler.store import PACKAGE, replace_file
-from tir_kernels.runtime import choice, settings
-from tir_kernels.runtime.choice.spaces import space_of
+from tir_kernels.compiler.store import PACKAGE
+from tir_kernels.runtime import settings
 from tir_kernels.specs import CPU, Card, Kernel, Spec
 
 VERSION = 1
@@ -50,11 +48,11 @@ class Record:
         }
 
 
-def read_rows(path: Path) -> list[Any]:
+def read_document(path: Path) -> listing.Document:
     try:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:
-        return []
+        return {"version": VERSION, "records": []}
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     version = document.get("version") if isinstance(document, dict) else None
@@ -62,18 +60,26 @@ def read_rows(path: Path) -> list[Any]:
         raise ValueError(f"{path} has version {version}, and this release reads up to {VERSION}: upgrade tir-kernels")
     if version != VERSION or not isinstance(document.get("records"), list):
         raise ValueError(f'{path} is not a table of records, which reads {{"version": {VERSION}, "records": [...]}}')
-    return document["records"]
+    return document
 
 
 def update(path: Path, dropped: Iterable[Record], added: Iterable[Row]) -> None:
-    """Drops the rows with those records' keys. All others stay as they are, understood or not."""
+    """Drops the rows with those records' keys. All else in the file stays as it is, understood or not."""
     keys = [[record.to_json()[name] for name in KEY] for record in dropped]
     path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        kept = (row for row in read_rows(path) if not (isinstance(row, dict) and list(map(row.get, KEY)) in keys))
-        lines = ",".join(f"\n    {line}" for line in sorted(json.dumps(row) for row in [*kept, *added]))
-        replace_file(path, f'{{\n  "version": {VERSION},\n  "records": [{lines}\n  ]\n}}\n'.encode())
+    with listing.locked(path):
+        document = read_document(path)
+        kept = [row for row in document["records"] if not (isinstance(row, dict) and list(map(row.get, KEY)) in keys)]
+        listing.write_document(path, document | {"records": listing.with_rows(kept, added)})
     forget()
+
+
+def _is_of_another_program(row: Any) -> bool:
+    """Whether it is about a user's kernel that this program has not defined, or not yet."""
+    match row:
+        case {"spec": {"operator": str(operator)}}:
+            return operator not in kinds.KINDS
+    return False
 
 
 def _parse(row: Any, origin: str) -> Record:
@@ -85,13 +91,14 @@ def _parse(row: Any, origin: str) -> Record:
     if not all(type(size) is int for size in sizes) or bucket(tuple(sizes)) != tuple(sizes):
         raise ValueError(f"{json.dumps(sizes)} is not a bucket")
     config: Any = listing.record_from_json(spec.config_type, row["config"])
-    usual = [each for each in choice.family(spec, card, arch) if each.spec == spec]
+    usual = [each for each in kinds.kernels_for(spec, card, arch) if each.spec == spec]
     for way in ("split", "specialized"):  # these ask something of the operator and of its operands
-        if getattr(config, way, False) and not any(getattr(each.config, way, False) for each in usual):
+        if getattr(config, way) and not any(getattr(each.config, way) for each in usual):
             raise ValueError(f"no kernel of {spec} for {arch} is {way}")
     if card != CPU and hasattr(config, "shared_bytes") and config.shared_bytes(spec) > card.shared_bytes:
         raise ValueError(f"{config} does not fit the shared memory of {card.name}")
-    if not any(config == each.config or ((space := space_of(each)) and space.holds(config, each)) for each in usual):
+    spaces = ((kinds.space_of(each), each) for each in usual)
+    if not any(config == each.config or (space and space.holds(config, each)) for space, each in spaces):
         raise ValueError(f"{config} is outside the search space, where a schedule may be wrong")
     return Record(card, Kernel(spec, config, arch), tuple(sizes), origin)
 
@@ -100,11 +107,13 @@ def read(path: Path) -> list[Record]:
     """What no longer applies is skipped with a warning."""
     found = []
     try:
-        rows = read_rows(path)
+        rows = read_document(path)["records"]
     except (OSError, ValueError) as error:
         warnings.warn(f"no tuning record of this file is used: {error}", stacklevel=2)
         return []
     for number, row in enumerate(rows, 1):
+        if _is_of_another_program(row):
+            continue
         try:
             found.append(_parse(row, f"record {number} of {path}"))
         except (ArithmeticError, LookupError, ValueError) as error:
@@ -116,16 +125,24 @@ def files() -> list[Path]:
     return [settings.tuned_file(), *sorted(SHIPPED.glob("*.json"))]
 
 
-@cache
-def _table() -> dict[tuple[Card, str, Spec], dict[Sizes, Record]]:
-    table: dict[tuple[Card, str, Spec], dict[Sizes, Record]] = {}
+Table = dict[tuple[Card, str, Spec], dict[Sizes, Record]]
+
+
+@lru_cache(maxsize=1)
+def _table_for(known: tuple[kinds.Kind, ...]) -> Table:
+    table: Table = {}
     for record in (record for path in files() for record in read(path)):
         table.setdefault((record.card, record.kernel.arch, record.kernel.spec), {}).setdefault(record.bucket, record)
     return table
 
 
+def _table() -> Table:
+    """The files are read once, and again after a program has defined a kernel of its own."""
+    return _table_for(tuple(kinds.KINDS.values()))
+
+
 def forget() -> None:
-    _table.cache_clear()
+    _table_for.cache_clear()
 
 
 def cards() -> list[Card]:
@@ -142,15 +159,18 @@ def find(kernel: Kernel, sizes: Sizes, card: Card) -> Record | None:
 
 
 def choose(spec: Spec, sizes: Sizes, card: Card, arch: str) -> Kernel:
-    kernel = choice.choose(spec, sizes, card, arch)
+    kernel = kinds.choose(spec, sizes, card, arch)
     return record.kernel if (record := find(kernel, sizes, card)) else kernel
 
 
-def family(spec: Spec, card: Card, arch: str) -> list[Kernel]:
+def kernels_for(spec: Spec, card: Card, arch: str) -> list[Kernel]:
     """Every kernel that a call with this spec can take, recorded ones included."""
-    usual = choice.family(spec, card, arch)
+    usual = kinds.kernels_for(spec, card, arch)
     recorded = (record.kernel for kernel in usual for record in replacing(kernel, card).values())
     return list(dict.fromkeys([*usual, *recorded]))
+
+
+family = kernels_for
 
 
 def withdraw(kernels: list[Kernel], card: Card, reason: str) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import BYTES, Config, Spec, TensorCoreConfig
+from tir_kernels.specs.kernel import BYTES, FLOATS, Config, Spec, TensorCoreConfig, one_of
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 1024)  # a head dimension takes the kernel of the next of these
 PAGE_ROWS = 16  # divides the size of a cache's pages
@@ -29,12 +29,12 @@ class AttentionConfig(TensorCoreConfig):
     stages: int = 2  # copies of K and V in shared memory; with 1, each loads while the other is used
     hold_q: bool = False  # Q stays in registers
     group: int = 8  # heads that are launched together, heaviest tiles first; their K and V should fit in L2
-    split: bool = False  # for few queries: a key head's query heads share a tile, and thread blocks share the keys
+    split: bool = False  # split-KV decoding: a key head's query heads share a tile, and thread blocks share the keys
     chunk: int = 0  # for wide heads: this many of their columns at a time, and the output in a float32 buffer
     stream_q: bool = False  # with `chunk`: Q is loaded again for each block of keys
     staged: bool = False  # each step is summed apart, then added
     ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
-    turns: bool = False  # if specialized: the groups of warps multiply in turn
+    turns: bool = False  # if specialized: the warpgroups multiply in turn (ping-pong)
 
     def shared_bytes(self, spec: "AttentionFeatures") -> int:
         item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols
@@ -88,15 +88,23 @@ class BackwardConfig(TensorCoreConfig):
 class AttentionFeatures(Spec):
     """Causality and windows are not here: every kernel takes a band of keys at run time."""
 
-    head_dim: int = 64
-    value_dim: int = 64
-    layout: str = "dense"  # or "varlen", "cache", "paged"
-    mask: str | None = None  # its dtype
+    head_dim: int = one_of(HEAD_DIMS, 64)
+    value_dim: int = one_of(HEAD_DIMS, 64)
+    layout: str = one_of(("dense", "varlen", "cache", "paged"), "dense")
+    mask: str | None = one_of(("bool", *FLOATS, None), None)  # its dtype
     mask_by_row: bool = False  # the mask is one value a query, broadcast over the keys
     softcap: bool = False
     dropout: bool = False
     tf32: bool = False  # float32 in one TF32 pass, not three
     formula: str | None = None  # the digest of a bias that the user's program defines
+
+    def check(self) -> None:
+        if self.mask not in (None, "bool", self.dtype, "float32"):
+            raise ValueError(f"mask is {self.mask}, but must be bool, float32 or the dtype, {self.dtype}")
+
+    @property
+    def widest(self) -> int:
+        return max(self.head_dim, self.value_dim)
 
     @property
     def mask_bytes(self) -> int:
@@ -117,7 +125,12 @@ class AttentionBackward(AttentionFeatures):
     operator = "attention_backward"
     config_type = BackwardConfig
 
-    gradients: str = "qkv"  # "q", "k", "v", "kv", "mask", or "qkv", which adds into a float32 dq with atomics
+    gradients: str = one_of(("q", "k", "v", "kv", "qkv", "mask"), "qkv")  # "qkv" adds into a float32 dq with atomics
+
+    def check(self) -> None:
+        super().check()
+        if self.gradients == "mask" and self.mask in (None, "bool"):
+            raise ValueError('gradients is "mask", so mask must be a floating dtype')
 
 
 @dataclass(frozen=True)
@@ -143,4 +156,4 @@ class Merge(Spec):
     operator = "merge"
     config_type = RowsConfig
 
-    part_dtype: str = "float32"
+    part_dtype: str = one_of(FLOATS, "float32")

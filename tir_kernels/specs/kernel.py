@@ -1,10 +1,21 @@
 """A kernel's identity. It names the cache entry, the manifest row, the tuning record and the error message."""
 
-from dataclasses import MISSING, dataclass, fields
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar
 
-BYTES = {"bool": 1, "uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+BYTES = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32")
+VECTOR = 16  # bytes: the most that a thread moves with one instruction
+LINE = 128  # bytes: a line of L2, and once across all 32 banks of shared memory
 ROUNDING = 256  # bytes of shared memory that a kernel's small tiles may lose to alignment
+CHOICES = "choices"
+
+
+def one_of(choices: Sequence[object], default: object = MISSING) -> Any:
+    """A field for which a stored file may give only these values."""
+    return field(default=default, metadata={CHOICES: tuple(choices)})
 
 
 @dataclass(frozen=True)
@@ -13,8 +24,8 @@ class Record:
 
     def changed(self) -> dict[str, bool | int | str | None]:
         """The fields that differ from their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: value for field, value in values if field.default is MISSING or value != field.default}
+        values = ((each, getattr(self, each.name)) for each in fields(self))
+        return {each.name: value for each, value in values if each.default is MISSING or value != each.default}
 
     def __str__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self.changed().items())})"
@@ -24,10 +35,14 @@ class Record:
 class Config(Record):
     """How a kernel is tiled. It changes the speed, and the result only by rounding."""
 
+    # Fields of the types of config that have these choices.
+    specialized = False
+    split = False
+
 
 @dataclass(frozen=True, kw_only=True)
 class TensorCoreConfig(Config):
-    specialized: bool = False  # sm_90a: a producer loads by TMA, and groups of four warps multiply by wgmma
+    specialized: bool = False  # sm_90a, warp specialization: a producer loads by TMA, and warpgroups multiply by wgmma
     outgoing: int = 1  # if specialized: how many panels of its result a warp may have on their way out
 
     def specialized_bytes(self, warps: int, *tiles: int) -> int:
@@ -41,13 +56,11 @@ class Spec(Record):
 
     operator: ClassVar[str]
     config_type: ClassVar[type[Config]]
-    by_operator: ClassVar[dict[str, type["Spec"]]] = {}
 
-    dtype: str
+    dtype: str = one_of(FLOATS)
 
-    def __init_subclass__(cls) -> None:
-        if "operator" in vars(cls):
-            Spec.by_operator[cls.operator] = cls
+    def check(self) -> None:
+        """Raises ValueError if a file gave fields that no call has together."""
 
 
 @dataclass(frozen=True)

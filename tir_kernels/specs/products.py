@@ -1,10 +1,13 @@
 """Specs and configs of the dense and the quantized matrix products."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from tir_kernels.specs.attention import RowsConfig
-from tir_kernels.specs.kernel import BYTES, ROUNDING, Spec, TensorCoreConfig
+from tir_kernels.specs.kernel import BYTES, FLOATS, HALVES, LINE, ROUNDING, Spec, TensorCoreConfig, one_of
 
+ACTIVATIONS = ("relu", "gelu", "silu")
+ALIGNMENTS = (2, 4, 8, 16)
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128, 256, None)
 
@@ -16,10 +19,10 @@ class GemmConfig(TensorCoreConfig):
     depth: int  # of K, a stage and slice
     warp_rows: int = 1  # warps down the tile
     warp_cols: int = 1  # warps across it
-    slices: int = 1  # teams of those warps along K
+    slices: int = 1  # teams of those warps along K (sliced-K)
     stages: int = 3
     through_registers: bool = False  # the two-stage main loop, in place of cp.async
-    split: bool = False  # thread blocks share K, and write float32 parts for `SumParts`
+    split: bool = False  # split-K: thread blocks share K, and write float32 parts for `SumParts`
     group: int = 8  # rows of tiles that are launched together, to share their operands in L2
     staged: bool = False  # each step is summed apart, then added
     cluster: int = 1  # if specialized: thread blocks, one below the other, that share their loads of B
@@ -28,48 +31,54 @@ class GemmConfig(TensorCoreConfig):
     def threads(self) -> int:
         return 32 * self.warp_rows * self.warp_cols * self.slices
 
-    def shared_bytes(self, spec: "Gemm | QuantizedMatmul") -> int:
-        item, sums = BYTES[spec.dtype], self.slices * self.rows * self.cols * 4
-        slots = self.stages * self.slices
-        if isinstance(spec, Gemm):
-            stage = (self.rows + self.cols) * self.depth * item
-            if self.specialized:
-                return self.specialized_bytes(self.threads // 32, slots * stage)
-            sums = sums if self.slices > 1 or self.split else self.rows * self.cols * item
-        else:
-            spans = self.depth // min(spec.group_size or self.depth, self.depth)
-            factors = spans * (BYTES[spec.scale_dtype] + spec.zero_points)
-            stage = self.rows * self.depth * item + self.cols * self.depth * spec.bits // 8
-            if self.specialized:
-                sums = sums if self.slices > 1 else self.rows * self.cols * item
-                small = [slots * max(spans * self.cols * size, 128) for size in (BYTES[spec.scale_dtype], 1)]
-                return self.specialized_bytes(0, slots * stage, sums, *small[: 1 + spec.zero_points])
-            stage += self.cols * factors
-        return max(slots * stage + ROUNDING, sums)
+    def shared_bytes(self, spec: "Product") -> int:
+        return spec.shared_bytes(self)
+
+
+@dataclass(frozen=True)
+class Product(Spec):
+    """A kernel that is tiled as a matrix product is: one tile of A and `right_operands` tiles of B a step."""
+
+    config_type = GemmConfig
+    right_operands: ClassVar[int] = 1
+    accumulators: ClassVar[int] = 1  # tiles of sums that it holds in registers
+
+    def shared_bytes(self, config: GemmConfig) -> int:
+        item, tile = BYTES[self.dtype], config.rows * config.cols
+        ring = config.stages * config.slices * (config.rows + self.right_operands * config.cols) * config.depth * item
+        if config.specialized:
+            return config.specialized_bytes(config.threads // 32, ring)
+        # The result takes the ring's memory once the main loop has ended.
+        result = config.slices * tile * 4 if config.slices > 1 or config.split else tile * item
+        return max(ring + ROUNDING, result)
 
 
 @dataclass(frozen=True)
 class Epilogue(Spec):
     """activation(alpha * product + beta * addend)."""
 
-    addend: str | None = None  # "bias", one row for all, or "source", a matrix
-    activation: str | None = None
+    addend: str | None = one_of(("bias", "source", None), None)  # one row for all, or a matrix
+    activation: str | None = one_of((*ACTIVATIONS, None), None)
 
 
 @dataclass(frozen=True)
-class Gemm(Epilogue):
+class Gemm(Product, Epilogue):
     """A[M, K] times the transpose of B[N, K], in batches."""
 
     operator = "gemm"
-    config_type = GemmConfig
 
     a_transposed: bool = False  # stored [K, M]
     b_transposed: bool = False  # stored [K, N]
-    a_dtype: str | None = None  # as stored, where that is not `dtype`: it is cast as it loads
-    b_dtype: str | None = None
-    a_alignment: int = 16  # bytes that divide the address, the strides and the length of the stored rows
-    b_alignment: int = 16
+    a_dtype: str | None = one_of((*FLOATS, None), None)  # as stored, where that is not `dtype`: it is cast as it loads
+    b_dtype: str | None = one_of((*FLOATS, None), None)
+    a_alignment: int = one_of(ALIGNMENTS, 16)  # bytes that divide the address, the strides and the stored rows' length
+    b_alignment: int = one_of(ALIGNMENTS, 16)
     tf32: bool = False  # float32 in one TF32 pass, not three
+
+    def check(self) -> None:
+        for name, stored, alignment in (("a", self.a_dtype, self.a_alignment), ("b", self.b_dtype, self.b_alignment)):
+            if alignment < BYTES[stored or self.dtype]:
+                raise ValueError(f"{name}_alignment is {alignment}, which is less than one {stored or self.dtype}")
 
 
 @dataclass(frozen=True)
@@ -82,16 +91,28 @@ class SumParts(Epilogue):
 
 @dataclass(frozen=True)
 class Codes(Spec):
-    bits: int = 4
-    group_size: int | None = 128
+    dtype: str = one_of(HALVES)
+    bits: int = one_of(BITS, 4)
+    group_size: int | None = one_of(GROUP_SIZES, 128)
     zero_points: bool = False
-    scale_dtype: str = "float16"
+    scale_dtype: str = one_of(FLOATS, "float16")
 
 
 @dataclass(frozen=True)
-class QuantizedMatmul(Codes, Epilogue):
+class QuantizedMatmul(Codes, Product, Epilogue):
     operator = "quantized_matmul"
-    config_type = GemmConfig
+    accumulators = 2  # a group's sums, which are scaled and added to the total
+
+    def shared_bytes(self, config: GemmConfig) -> int:
+        item, tile, slots = BYTES[self.dtype], config.rows * config.cols, config.stages * config.slices
+        groups = config.cols * config.depth // min(self.group_size or config.depth, config.depth)  # of a stage
+        operands = config.rows * config.depth * item + config.cols * config.depth * self.bits // 8
+        factors = [groups * BYTES[self.scale_dtype], groups] if self.zero_points else [groups * BYTES[self.scale_dtype]]
+        sums = config.slices * tile * 4
+        if config.specialized:  # TMA starts each of its tiles on a line
+            result = sums if config.slices > 1 else tile * item
+            return config.specialized_bytes(0, slots * operands, result, *(slots * max(size, LINE) for size in factors))
+        return max(slots * (operands + sum(factors)) + ROUNDING, sums)
 
 
 @dataclass(frozen=True)

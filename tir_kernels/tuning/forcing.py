@@ -9,11 +9,10 @@ from pathlib import Path
 import torch
 import tvm_ffi
 
-from tir_kernels import runtime
+from tir_kernels import kinds, runtime
 from tir_kernels.bench.accuracy import evaluate
 from tir_kernels.bench.cases.products import matmul_precision
 from tir_kernels.compiler.store import Store
-from tir_kernels.runtime import choice
 from tir_kernels.runtime.targets import Function
 from tir_kernels.specs import Kernel, Spec
 from tir_kernels.tuning.problems import problem, ragged
@@ -36,10 +35,10 @@ class Forced(runtime.Target):
 
     def options(self, spec: Spec) -> list[Kernel]:
         """For a spec that the call needs besides. One kernel will do for a backward pass's forward pass."""
-        return choice.family(spec, self.card, self.arch)[: 1 if is_tunable(spec) else None]
+        return kinds.kernels_for(spec, self.card, self.arch)[: 1 if is_tunable(spec) else None]
 
     def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
-        usual = choice.choose(spec, sizes, self.card, self.arch)
+        usual = kinds.choose(spec, sizes, self.card, self.arch)
         if self.kernel.spec in (spec, usual.spec):
             chosen = self.kernel
         else:
@@ -64,7 +63,7 @@ _companions: dict[tuple, list[Kernel]] = {}
 
 def companions(task: Task, kernel: Kernel) -> list[Kernel]:
     """The other kernels that a call with this one launches."""
-    key = task.card, task.arch, kernel.spec, kernel.arch, getattr(kernel.config, "split", False)
+    key = task.card, task.arch, kernel.spec, kernel.arch, kernel.config.split
     if key not in _companions:
         with forcing(task, kernel, None, cpu := torch.device("cpu")) as target:
             call = problem(ragged(kernel.spec)[0], cpu)

@@ -86,7 +86,7 @@ class Lab:
             raise Failure(failed[0])
         if isinstance(spills, str):
             return spills
-        if spills > int(others[0]) and kernel not in task.family:
+        if spills > int(others[0]) and kernel not in task.heuristic_kernels:
             return f"spills: {spills} bytes of registers"
         if kernel in self.faults and kernel != task.usual:
             return self.faults[kernel]

@@ -13,10 +13,11 @@ from tir_kernels.bench import meters
 from tir_kernels.bench.accuracy import errors, largest
 from tir_kernels.bench.cases.contest import Calls, copies, rotate
 from tir_kernels.compiler.store import Store, key
+from tir_kernels.kinds.kind import Workload
 from tir_kernels.specs import CPU, Kernel
 from tir_kernels.tuning.forcing import forcing
 from tir_kernels.tuning.problems import problem, ragged
-from tir_kernels.tuning.tasks import Task, Workload
+from tir_kernels.tuning.tasks import Task
 
 SAMPLES = 3  # of a trial
 ROUNDS = 11  # of a race

@@ -12,10 +12,10 @@ import tir_kernels as tk
 from tir_kernels.bench import reference
 from tir_kernels.bench.cases import WeightFormat
 from tir_kernels.bench.cases.products import MEMORY_BOUND_ROWS
-from tir_kernels.ops.tensors import VECTOR, alignment
-from tir_kernels.specs import BYTES, Gemm, QuantizedMatmul
+from tir_kernels.kinds.kind import Workload, resolve, tuning_of
+from tir_kernels.ops.tensors import alignment
+from tir_kernels.specs import Spec
 from tir_kernels.specs.attention import PAGE_ROWS
-from tir_kernels.tuning.tasks import Workload
 
 
 @dataclass(frozen=True)
@@ -112,22 +112,8 @@ def attention(workload: Workload, device: torch.device) -> Problem:
 
 
 def problem(workload: Workload, device: torch.device) -> Problem:
-    builder = {Gemm: gemm, QuantizedMatmul: quantized}.get(type(workload.spec), attention)
-    return builder(workload, device)
+    return resolve(tuning_of(workload.spec).problem)(workload, device)
 
 
-def ragged(spec: Any) -> list[Workload]:
-    """Sizes that no tile divides. One has several tiles each way; the other is deep, so that a split has parts."""
-    if isinstance(spec, QuantizedMatmul):
-        return [Workload(spec, sizes) for sizes in ((1, 141, 293, 616), (1, 5, 75, 12488))]
-    if not isinstance(spec, Gemm):
-        return [Workload(spec, (2, 2, 1, 277, 341), causal=True), Workload(spec, (1, 6, 2, 3, 1099))]
-
-    def aligned(batches: int, M: int, N: int, K: int) -> Workload:
-        """The length of a stored row is a multiple of its alignment."""
-        a_unit = min(spec.a_alignment, VECTOR) // BYTES[spec.a_dtype or spec.dtype]
-        b_unit = min(spec.b_alignment, VECTOR) // BYTES[spec.b_dtype or spec.dtype]
-        K += -K % max(1 if spec.a_transposed else a_unit, 1 if spec.b_transposed else b_unit)
-        return Workload(spec, (batches, M + -M % a_unit * spec.a_transposed, N + -N % b_unit * spec.b_transposed, K))
-
-    return [aligned(1, 277, 293, 613), aligned(2, 13, 75, 6661)]
+def ragged(spec: Spec) -> list[Workload]:
+    return tuning_of(spec).ragged(spec)

@@ -19,8 +19,8 @@ from tvm.s_tir.meta_schedule import _ffi_api
 from tvm.s_tir.schedule import Trace
 from tvm.target import Target
 
-from tir_kernels.runtime.choice.geometry import features
 from tir_kernels.specs import Kernel
+from tir_kernels.tuning.features import features
 from tir_kernels.tuning.journal import Outcome, mend
 from tir_kernels.tuning.tasks import Task
 

@@ -5,21 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+from tir_kernels import kinds
 from tir_kernels.compiler.store import compiler_digest
-from tir_kernels.runtime import choice, records
-from tir_kernels.runtime.choice.geometry import Sizes, grid_of
-from tir_kernels.runtime.choice.spaces import SPACES, Space, space_of
-from tir_kernels.specs import CPU, Card, Config, Gemm, Kernel, QuantizedMatmul, Spec
+from tir_kernels.kinds.kind import Grid, Sizes, Space, Workload, kind_of, tuning_of
+from tir_kernels.runtime import records
+from tir_kernels.specs import CPU, Card, Config, Kernel, Spec
 
 Call = tuple[Spec, Sizes]
-
-
-class Workload(NamedTuple):
-    spec: Any  # as the operator asks for it, before any detour
-    sizes: Sizes
-    causal: bool = False
 
 
 @cache
@@ -40,7 +34,8 @@ class Task:
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(f"{compiler_digest()} {self!r}".encode()).hexdigest()[:16]
+        code = compiler_digest() + kind_of(self.usual.spec).source_digest()
+        return hashlib.sha256(f"{code} {self!r}".encode()).hexdigest()[:16]
 
     def __str__(self) -> str:
         return f"{self.usual.spec} at {', '.join('x'.join(map(str, sizes)) for _, sizes in self.calls)}"
@@ -50,7 +45,7 @@ class Task:
         return self.calls[0][1]
 
     def untuned(self, workload: Workload) -> Kernel:
-        return choice.choose(workload.spec, workload.sizes, self.card, self.arch)
+        return kinds.choose(workload.spec, workload.sizes, self.card, self.arch)
 
     @cached_property
     def usual(self) -> Kernel:
@@ -58,12 +53,7 @@ class Task:
 
     @cached_property
     def workloads(self) -> list[Workload]:
-        """Causality is a run-time argument, so one record has to serve attention with it and without."""
-
-        def masks(spec: Spec, sizes: Sizes) -> tuple[bool, ...]:
-            return (False, True) if getattr(spec, "layout", "") in ("dense", "varlen") and sizes[3] > 16 else (False,)
-
-        return [Workload(*call, causal) for call in self.calls for causal in masks(*call)]
+        return [workload for spec, sizes in self.calls for workload in tuning_of(spec).workloads(spec, sizes)]
 
     def kernel(self, config: Config) -> Kernel:
         return replace(self.usual, config=config)
@@ -72,9 +62,9 @@ class Task:
         return records.Record(self.card, kernel, records.bucket(self.sizes))
 
     @cached_property
-    def family(self) -> list[Kernel]:
+    def heuristic_kernels(self) -> list[Kernel]:
         """The heuristic's kernels for any sizes. They are built in any case, so choosing one costs no compilation."""
-        kernels = choice.family(self.usual.spec, self.card, self.arch)
+        kernels = kinds.kernels_for(self.usual.spec, self.card, self.arch)
         return [kernel for kernel in kernels if kernel == self.kernel(kernel.config)]
 
     @cached_property
@@ -82,13 +72,13 @@ class Task:
         """What is measured before any search: the heuristic's choice first, and the record in use."""
         recorded = records.replacing(self.usual, self.card)
         current = [record.kernel for record in recorded.values() if record.bucket == records.bucket(self.sizes)]
-        others = [*self.family, *(record.kernel for record in recorded.values())]
+        others = [*self.heuristic_kernels, *(record.kernel for record in recorded.values())]
         suited = [kernel for kernel in others if self.suits(kernel.config)]
         return list(dict.fromkeys([*map(self.untuned, self.workloads), *current, *suited]))
 
     @property
     def space(self) -> Space:
-        return space_of(self.usual) or Space({})
+        return kinds.space_of(self.usual) or Space({})
 
     @cached_property
     def configs(self) -> list[Config]:
@@ -97,16 +87,19 @@ class Task:
         own = [self.usual.config, *filter(self.suits, legal(self.space, base, self.usual.spec, self.card))]
         return list(dict.fromkeys(own))
 
+    def grid(self, config: Config) -> Grid:
+        return tuning_of(self.usual.spec).grid(config, self.usual.spec, self.sizes, self.card)
+
     def suits(self, config: Any) -> bool:
         """Whether a config stands a chance at these sizes, going by how it compares with the heuristic's."""
-        grid, usual = (grid_of(each, self.usual.spec, self.sizes, self.card) for each in (config, self.usual.config))
+        grid, usual = self.grid(config), self.grid(self.usual.config)
         if self.card == CPU:
             return grid.useful >= 0.5 * usual.useful
         full = self.card.multiprocessors
-        if getattr(config, "split", False):
-            if not any(getattr(kernel.config, "split", False) for kernel in self.family):
+        if config.split:
+            if not any(kernel.config.split for kernel in self.heuristic_kernels):
                 return False
-            whole = grid_of(replace(config, split=False), self.usual.spec, self.sizes, self.card)
+            whole = self.grid(replace(config, split=False))
             if grid.steps == whole.steps and grid.blocks >= whole.blocks:  # nothing would be split or shared
                 return False
         return (
@@ -118,34 +111,30 @@ class Task:
 
 
 def _obstacle(spec: Spec, sizes: Sizes, card: Card, arch: str) -> str | None:
-    products = isinstance(spec, Gemm | QuantizedMatmul)
-    if len(sizes) != (4 if products else 5):
-        raise ValueError(f"{spec} has the sizes {'batches, M, N, K' if products else 'B, H, Hkv, L, S'}, not {sizes}")
+    tuning = tuning_of(spec)
+    if len(sizes) != len(tuning.sizes):
+        raise ValueError(f"{spec} has the sizes {', '.join(tuning.sizes)}, not {sizes}")
     if 0 in sizes:
         return "it is empty"
-    if not products and sizes[1] % sizes[2]:
-        raise ValueError(f"{spec} has {sizes[1]} heads, which its {sizes[2]} key heads do not divide")
-    if getattr(spec, "dropout", False):
-        return "no reference can check a kernel with dropout"
-    if getattr(spec, "formula", None):
-        return "only the program that defines a variant can build it"
-    kernel = choice.choose(spec, sizes, card, arch)
-    if kernel.spec.operator == spec.operator and space_of(kernel) is None:
+    if obstacle := tuning.obstacle(spec, sizes):
+        return obstacle
+    kernel = kinds.choose(spec, sizes, card, arch)
+    if kernel.spec.operator == spec.operator and kinds.space_of(kernel) is None:
         return f"there is no search space for {kernel.arch}"
     return None
 
 
 def is_tunable(spec: Spec) -> bool:
-    return any(operator == spec.operator for operator, _ in SPACES)
+    return kind_of(spec).tuning is not None
 
 
-def plan(calls: Iterable[Call], card: Card, arch: str) -> tuple[list[Task], dict[Call, str]]:
+def tasks_for(calls: Iterable[Call], card: Card, arch: str) -> tuple[list[Task], dict[Call, str]]:
     """The tasks, and why any call has none. Helper kernels, which have nothing to tune, are left out in silence."""
     groups: dict[tuple, list[Call]] = {}
     skipped = {}
     for spec, sizes in (call for call in dict.fromkeys(calls) if is_tunable(call[0])):
         if obstacle := _obstacle(spec, sizes, card, arch):
             skipped[spec, sizes] = obstacle
-        elif is_tunable((kernel := choice.choose(spec, sizes, card, arch)).spec):
+        elif is_tunable((kernel := kinds.choose(spec, sizes, card, arch)).spec):
             groups.setdefault((kernel.spec, kernel.arch, records.bucket(sizes)), []).append((spec, sizes))
     return [Task(card, arch, tuple(sorted(group, key=repr))) for group in groups.values()], skipped

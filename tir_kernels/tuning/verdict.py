@@ -44,7 +44,7 @@ def within_limit(gains: Gains, limit: int) -> Gains:
         tasks = [task for task in gains if (task.usual.spec, task.usual.arch) == (spec, arch)]
         tuned = {records.bucket(task.sizes) for task in tasks}
         recorded = records.replacing(tasks[0].usual, tasks[0].card).values()
-        allowed = {*tasks[0].family, *(record.kernel for record in recorded if record.bucket not in tuned)}
+        allowed = {*tasks[0].heuristic_kernels, *(record.kernel for record in recorded if record.bucket not in tuned)}
         for _ in range(limit):
             best = {task: max([1.0, *(g for k, g in gains[task].items() if k in allowed)]) for task in tasks}
             added = {k: math.prod(max(gains[t].get(k, 1) / best[t], 1) for t in tasks) for t in tasks for k in gains[t]}

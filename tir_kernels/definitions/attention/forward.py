@@ -59,7 +59,7 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         v = keys.load("v", x.batch.V, spec.value_dim)
         softmax = Softmax(logits, x.variant.gain, peak, new_peak, sums, exact=spec.dtype == "float32")
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
-        rescaled = blocks.seldom("rescaled", acc, lambda value, i, d: rescale(i, None, value))
+        rescaled = blocks.lazy_rescale("rescaled", acc, lambda value, i, d: rescale(i, None, value))
         p = x.operand(tile, softmax.weights(new_sums))
         product(new_acc, p, transposed(v), lambda i, d: rescaled[i, d], config.staged)
 

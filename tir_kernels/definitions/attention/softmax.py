@@ -7,7 +7,7 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.rescale import LOWEST
-from tir_kernels.definitions.blocks import Index, View, add_up, compute, f32, fold, seldom, temporary
+from tir_kernels.definitions.blocks import Index, View, add_up, compute, f32, fold, lazy_rescale, temporary
 
 WAYS = 4  # a row's weights go, pair by pair, into this many partial sums, which meet only at the end
 SLACK = 8.0  # a row's peak moves only once a weight would pass 2^8, so earlier results seldom need rescaling
@@ -38,18 +38,18 @@ class Softmax:
         tops = temporary("tops", (rows, WAYS))
         first, rest = (lambda i, w: logits[i, column(w, 0)]), (lambda i, w, n: logits[i, column(w, n + 1)])
         fold(tops, cols // WAYS - 1, first, T.max, rest)
-        blocks.alarm(tops.shape, lambda i, w: T.Or(is_passed(peak[i], tops[i, w]), is_huge(peak[i])))
+        blocks.rescale_test(tops.shape, lambda i, w: T.Or(is_passed(peak[i], tops[i, w]), is_huge(peak[i])))
 
         top = fold(temporary("top", (rows,)), WAYS, lambda i: LOWEST, T.max, lambda i, w: tops[i, w])
-        seldom(new_peak, peak, lambda old, i: tirx.Select(is_passed(old, top[i]), top[i], old))
+        lazy_rescale(new_peak, peak, lambda old, i: tirx.Select(is_passed(old, top[i]), top[i], old))
         self.decay = compute("decay", (rows,), lambda i: T.exp2((peak[i] - new_peak[i]) * gain))
-        self.sums = seldom("decayed", sums, lambda total, i, w: total * self.decay[i])
+        self.sums = lazy_rescale("decayed", sums, lambda total, i, w: total * self.decay[i])
         self.logits: Buffer | View = logits
         self.peak = new_peak
         if not exact:
             huge = compute("huge", (rows,), lambda i: tirx.Select(is_huge(new_peak[i]), new_peak[i], f32(0)))
-            self.peak = seldom("near_peak", new_peak, lambda value, i: value - huge[i])
-            self.logits = seldom("near", logits, lambda logit, i, j: logit - huge[i])
+            self.peak = lazy_rescale("near_peak", new_peak, lambda value, i: value - huge[i])
+            self.logits = lazy_rescale("near", logits, lambda logit, i, j: logit - huge[i])
 
     def weights(self, new_sums: Buffer) -> Buffer:
         """Adds them to the rows' sums as well."""

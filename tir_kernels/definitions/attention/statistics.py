@@ -33,7 +33,8 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
             with blocks.scan("chunks", count(Dv, cols), sums) as (c, (new_sums,)):
                 o, do = band.load("o", Out, cols, c * cols), band.load("do", dOut, cols, c * cols)
                 blocks.assign(new_sums, lambda *at: sums[at] + o[at].astype("float32") * do[at].astype("float32"))
-            dot = blocks.add_up(blocks.temporary("dot", (rows,)), cols, lambda i, d: sums[i, d])
+            # The backward pass subtracts this from a product that may be nearly equal, so its rounding shows.
+            dot = blocks.add_up(blocks.temporary("dot", (rows,)), cols, lambda i, d: sums[i, d], in_pieces=True)
 
             def at(i: Expr, column: int) -> tuple[Index, ...]:
                 return *band.place(i)[1], column

@@ -47,7 +47,7 @@ class Tile:
     def compute(self, name: str, formula: Formula, dtype: str = "float32") -> View:
         order = -1 if self.by_key else 1
         shape = (self.queries.count, self.cols)[::order]
-        return View(blocks.rounded(name, shape, lambda *at: formula(*at[::order]), dtype), self.by_key)
+        return View(blocks.compute(name, shape, lambda *at: formula(*at[::order]), dtype), self.by_key)
 
     def hide(self, scores: Formula) -> View:
         """-inf outside the band. A tile that lies wholly inside tests nothing more."""

@@ -31,7 +31,8 @@ from tir_kernels.lowering.ir import (
     unsigned,
 )
 from tir_kernels.lowering.launch import Launch
-from tir_kernels.lowering.shared import LINE, panel_of
+from tir_kernels.lowering.shared import panel_of
+from tir_kernels.specs.kernel import LINE
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 LONGEST_BOX = 256

@@ -1,0 +1,155 @@
+"""Attention's backward pass, and the small kernels before and after it. Sizes are (B, H, Hkv, L, S)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from tir_kernels.kinds import attention
+from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups
+from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Block, Grid, Kind, Sizes, Space, fixed, helper, register
+from tir_kernels.specs import (
+    BYTES,
+    AttentionBackward,
+    BackwardConfig,
+    Card,
+    QueryGradient,
+    RowsConfig,
+    RowStatistics,
+    Spec,
+)
+
+
+def mma_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
+    is_float32, widest = spec.dtype == "float32", spec.widest
+    chunk = 32 if is_float32 else 64
+    wide = [BackwardConfig(64, 32, 4, 2, chunk=chunk, columns=columns) for columns in (256, 128, 64)]
+    wide += [BackwardConfig(32, 32, 2, 2, chunk=chunk, columns=64)]
+    if spec.gradients == "mask":
+        tiles = [BackwardConfig(64, 64), BackwardConfig(64, 32), BackwardConfig(64, 32, chunk=chunk)]
+    elif widest > attention.WIDEST:
+        tiles = wide
+    elif spec.gradients == "q":
+        tiles = [BackwardConfig(rows, cols, rows // 16) for rows, cols in ((128, 64), (64, 64), (64, 32))] + wide
+        tiles = [tile for tile in tiles if tile.cols == 32 or not (is_float32 or widest > 128)]
+    elif widest > 128:
+        tiles = [BackwardConfig(64, 64, 2, 4), BackwardConfig(64, 32, 4, 2), *wide]
+    else:
+        tiles = [BackwardConfig(128, 32, 8), BackwardConfig(64, 32, 4), *wide]
+        if not (is_float32 or spec.dropout or spec.softcap):  # these need registers of their own
+            tiles.insert(0, BackwardConfig(128, 64, 8))
+        if widest <= 64 and not (spec.dropout or spec.softcap or spec.mask):
+            tiles.insert(0, BackwardConfig(128, 32, 4, 2 if is_float32 else 1))
+        elif not (is_float32 or spec.dropout or spec.softcap or spec.mask):
+            tiles.insert(0, BackwardConfig(128, 64, 4, 2))
+    return {"any": first_fit(spec, card, *(tile for tile in tiles if divides(tile, spec)))}
+
+
+def divides(config: BackwardConfig, spec: AttentionBackward) -> bool:
+    """Whether every product's tile can be shared evenly among the warps."""
+    widths = config.width(spec.head_dim), config.width(spec.value_dim)
+    pieces = config.cols // 16 * (widths[0] // 16)
+    shares_dq = spec.gradients != "qkv" or pieces % (config.warp_rows * config.warp_cols) == 0
+    return shares_dq and all(width % (16 * config.warp_cols) == 0 for width in widths)
+
+
+def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
+    if not attention.takes_wgmma(spec) or spec.gradients == "mask" or spec.head_dim != spec.value_dim:
+        return {}
+    tile = partial(BackwardConfig, specialized=True)
+    tiles = {
+        64: [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)],
+        128: [tile(128, 64, 8, outgoing=2), tile(128, 64, 8)],
+        256: [tile(64, 64, 4, 2)],
+    }
+    fitting = [each for each in tiles.get(spec.head_dim, []) if each.shared_bytes(spec) <= card.shared_bytes]
+    return {"any": fitting[0]} if fitting else {}
+
+
+def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:
+    """Where the CPU took two kernels for all three gradients, a GPU takes one, and one more to finish dQ."""
+    if spec.gradients == "kv" and replace(spec, gradients="q") in listed:
+        return [replace(spec, gradients="qkv"), QueryGradient(spec.dtype)]
+    return []
+
+
+def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
+    """All that a training step launches, the forward pass included."""
+    gradients = ("q", "kv") if arch == "cpu" else ("qkv",)
+    helpers = [RowStatistics(dtype)] if arch == "cpu" else [RowStatistics(dtype), QueryGradient(dtype)]
+    backward = [AttentionBackward(dtype, dim, dim, gradients=names) for dim in head_dims for names in gradients]
+    return [*attention.common(dtype, head_dims, arch), *backward, *helpers]
+
+
+def block(config: BackwardConfig, spec: AttentionBackward) -> Block:
+    threads, width = 32 * config.warp_rows * config.warp_cols, config.width(spec.head_dim)
+    gradients = {"qkv": 2, "mask": 0}.get(spec.gradients, len(spec.gradients))  # that are summed in registers
+    operands = config.hold * config.warp_cols * (1 if spec.gradients in ("qkv", "v") else 2) * BYTES[spec.dtype] / 4
+    held = config.rows * (2 * config.cols + (gradients + operands) * width) / threads
+    return Block(threads, held, config.rows / config.warp_rows, config.cols / config.warp_cols)
+
+
+def grid(config: BackwardConfig, spec: AttentionBackward, sizes: Sizes, card: Card) -> Grid:
+    B, H, Hkv, L, S = sizes
+    if spec.gradients in ("q", "mask"):
+        blocks, steps = B * H * cover(L, config.rows), cover(S, config.cols)
+    else:
+        blocks, steps = B * Hkv * cover(S, config.rows), H // Hkv * cover(L, config.cols)
+    return Grid(blocks, steps, B * H * L * S / (blocks * steps * config.rows * config.cols))
+
+
+def mma_rule(config: BackwardConfig, spec: AttentionBackward) -> bool:
+    threads, held, warp_rows, warp_cols = block(config, spec)
+    return (
+        threads in (128, 256)
+        and warp_rows in (16, 32, 64)
+        and warp_cols % 16 == 0
+        and held <= 208
+        and divides(config, spec)
+        and not (config.chunk and config.hold)
+    )
+
+
+def wgmma_rule(config: BackwardConfig, spec: AttentionBackward) -> bool:
+    return config.rows == 16 * config.warp_rows and fits_warpgroups(block(config, spec)) and divides(config, spec)
+
+
+CPU_SPACE = Space({"rows": (16, 32, 64), "cols": (16, 32, 64)})
+MMA_SPACE = Space(
+    {
+        "rows": (32, 64, 128, 256),
+        "cols": (16, 32, 64, 128),
+        "warp_rows": (2, 4, 8),
+        "warp_cols": (1, 2, 4),
+        "stages": (2, 3),
+        "hold": EITHER,
+        "group": (8, 32),
+    },
+    mma_rule,
+)
+WGMMA_SPACE = Space(
+    {"cols": (64, 128), "stages": (2, 3, 4), "ahead": EITHER, "outgoing": (1, 2), "group": (8, 32)}, wgmma_rule
+)
+IN_FRAGMENTS = "tir_kernels.schedules.sm80.streams:schedule_in_fragments"
+
+register(
+    Kind(
+        AttentionBackward,
+        "tir_kernels.definitions.attention.backward:attention_backward",
+        cpu=Backend(CPU_SCHEDULE, fixed(BackwardConfig(32, 32, staged=True)), space=CPU_SPACE),
+        sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule_backward", mma_configs, space=MMA_SPACE),
+        sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule_backward", hopper_configs, space=WGMMA_SPACE),
+        on_gpu=on_gpu,
+        common=common,
+        tuning=replace(attention.TUNING, block=block, grid=grid),
+    )
+)
+register(
+    helper(
+        RowStatistics, "tir_kernels.definitions.attention.statistics:row_statistics", IN_FRAGMENTS, RowsConfig(64, 64)
+    )
+)
+register(
+    helper(
+        QueryGradient, "tir_kernels.definitions.attention.statistics:query_gradient", IN_FRAGMENTS, RowsConfig(64, 64)
+    )
+)

@@ -1,0 +1,231 @@
+"""The dense product, and the kernel that ends its split-K form. Sizes are (batches, M, N, K)."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+
+from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups
+from tir_kernels.kinds.kind import (
+    CPU_SCHEDULE,
+    Backend,
+    Block,
+    Grid,
+    Kind,
+    Sizes,
+    Space,
+    Tuning,
+    Workload,
+    fixed,
+    helper,
+    register,
+)
+from tir_kernels.kinds.waves import Tile, configs_of, gemm_parts, soonest
+from tir_kernels.specs import BYTES, Card, Gemm, GemmConfig, RowsConfig, Spec, SumParts
+from tir_kernels.specs.kernel import LINE, VECTOR
+from tir_kernels.specs.products import Product
+
+SKINNY, SPLIT_K = "16 x 32", "split-K"
+wgmma = partial(GemmConfig, specialized=True)
+
+WGMMA_TILES = {
+    "128 x 256": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 36.5),
+    "128 x 192": Tile(wgmma(128, 192, 64, 8, stages=5), 28),
+    "128 x 128": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 19.5),
+    "64 x 128": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 11),
+    "64 x 32": Tile(wgmma(64, 32, 128, 4, stages=8), 6.5),
+}
+
+
+def aligned(spec: Gemm) -> Gemm:
+    return replace(spec, a_dtype=None, b_dtype=None, a_alignment=VECTOR, b_alignment=VECTOR)
+
+
+def needs_registers(spec: Gemm) -> bool:
+    """cp.async neither casts nor moves fewer than 4 bytes."""
+    return bool(spec.a_dtype or spec.b_dtype) or min(spec.a_alignment, spec.b_alignment) < 4
+
+
+def straddles(spec: Gemm, sizes: Sizes) -> bool:
+    """Whether every other row of a compact 16-bit operand starts in the middle of one of L2's 32-byte sectors."""
+    _, M, N, K = sizes
+    lengths = M if spec.a_transposed else K, N if spec.b_transposed else K
+    return spec.dtype != "float32" and any(length % 16 == 8 for length in lengths)
+
+
+@cache
+def mma_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
+    line = LINE // BYTES[spec.dtype]  # so many of K fill a line of memory
+    if needs_registers(spec):
+        medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
+        return {"medium": Tile(medium, 35), SPLIT_K: Tile(replace(medium, split=True), 40)}
+
+    def fit(config: GemmConfig, wave: float) -> Tile:
+        return Tile(first_fit(spec, card, config, replace(config, stages=config.stages - 1)), wave)
+
+    is_float32, square = spec.dtype == "float32", GemmConfig(64, 64, line, 2, 2, stages=4)
+    tiles = {
+        "medium": Tile(square, 15.3) if is_float32 else Tile(replace(square, cols=128), 22),
+        # float32 spills fewer registers with three stages.
+        "128 x 128": Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=3 if is_float32 else 4), 38),
+        SPLIT_K: Tile(replace(square, split=True), 22),
+    }
+    if spec == aligned(spec):
+        tiles[SKINNY] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.4)
+        tiles["128 x 256"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
+    if spec == aligned(spec) and not is_float32:
+        tiles["32 x 64"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.4)
+        tiles["64 x 64"] = fit(GemmConfig(64, 64, line, 1, 2, slices=2, stages=4), 13.5)
+    return {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
+
+
+def mma_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
+    return soonest(mma_tiles(spec, card), sizes, card, straddles(spec, sizes))
+
+
+def hopper_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
+    if spec.dtype == "float32" or spec != aligned(spec):
+        return {}
+    return WGMMA_TILES | {name: mma_tiles(spec, card)[name] for name in (SKINNY, SPLIT_K)}
+
+
+def hopper_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
+    if sizes[1] <= 32 and mma_regime(spec, sizes, card) == SKINNY:  # TMA is slow to fill the rows that a tile lacks
+        return SKINNY
+    return soonest(hopper_tiles(spec, card), sizes, card, straddles(spec, sizes))
+
+
+def detour(spec: Gemm, sizes: Sizes, card: Card, arch: str) -> Gemm:
+    """An operand that is read this many times is better padded or cast once, ahead of the product."""
+    return aligned(spec) if arch != "cpu" and min(sizes[1:3]) >= 512 else spec
+
+
+def companions(spec: Gemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
+    others: list[Spec] = []
+    if any(config.split for config in configs):
+        others.append(SumParts(spec.dtype, spec.addend, spec.activation))
+    if spec != aligned(spec) and arch != "cpu":
+        others.append(aligned(spec))
+    return others
+
+
+def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
+    """`linear` with and without a bias, and `matmul`."""
+    return [Gemm(dtype), Gemm(dtype, "bias"), Gemm(dtype, b_transposed=True)]
+
+
+def block(config: GemmConfig, spec: Product) -> Block:
+    rows, cols = config.rows / config.warp_rows, config.cols / config.warp_cols
+    sums = max(spec.accumulators, 2 if config.staged else 1)
+    return Block(config.threads, sums * rows * cols / 32, rows, cols)
+
+
+def grid(config: GemmConfig, spec: Product, sizes: Sizes, card: Card) -> Grid:
+    batches, M, N, K = sizes
+    parts, step = gemm_parts(config, sizes, card) if config.split else 1, config.depth * config.slices
+    blocks, steps = batches * cover(M, config.rows) * cover(N, config.cols) * parts, cover(cover(K, step), parts)
+    return Grid(blocks, steps, math.prod(sizes) / (blocks * steps * config.rows * config.cols * step))
+
+
+def suits_mma(config: GemmConfig, spec: Product) -> bool:
+    threads, held, warp_rows, warp_cols = block(config, spec)
+    item = BYTES[spec.dtype]
+    return (
+        threads in (128, 256)
+        and warp_rows % 16 == warp_cols % 16 == 0
+        and max(warp_rows, warp_cols) <= 4 * min(warp_rows, warp_cols)
+        and held <= 256 // item
+        and config.depth * item <= 256
+        and (config.slices == 1 or config.warp_rows * config.warp_cols <= 2)
+    )
+
+
+def mma_rule(config: GemmConfig, spec: Gemm) -> bool:
+    loads = config.stages == 2 and config.slices == 1 if config.through_registers else not needs_registers(spec)
+    return loads and suits_mma(config, spec)
+
+
+def wgmma_rule(config: GemmConfig, spec: Product) -> bool:
+    in_flight = config.stages * config.depth
+    return config.rows == 16 * config.warp_rows and fits_warpgroups(block(config, spec)) and in_flight >= 192
+
+
+def ragged(spec: Gemm) -> list[Workload]:
+    """One has several tiles each way. The other has a long K, so that split-K has parts."""
+
+    def with_alignment(batches: int, M: int, N: int, K: int) -> Workload:
+        """The length of a stored row is a multiple of its alignment."""
+        a_unit = spec.a_alignment // BYTES[spec.a_dtype or spec.dtype]
+        b_unit = spec.b_alignment // BYTES[spec.b_dtype or spec.dtype]
+        K += -K % max(1 if spec.a_transposed else a_unit, 1 if spec.b_transposed else b_unit)
+        return Workload(spec, (batches, M + -M % a_unit * spec.a_transposed, N + -N % b_unit * spec.b_transposed, K))
+
+    return [with_alignment(1, 277, 293, 613), with_alignment(2, 13, 75, 6661)]
+
+
+CPU = Backend(
+    CPU_SCHEDULE,
+    fixed(GemmConfig(32, 64, 128, staged=True)),
+    space=Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128), "depth": (32, 64, 128, 256)}),
+)
+MMA_SPACE = Space(
+    {
+        "rows": (16, 32, 64, 128, 256),
+        "cols": (32, 64, 128, 256),
+        "depth": (32, 64, 128),
+        "warp_rows": (1, 2, 4),
+        "warp_cols": (1, 2, 4),
+        "slices": (1, 2, 4, 8),
+        "stages": (2, 3, 4, 6),
+        "through_registers": EITHER,
+        "split": EITHER,
+        "group": (8, 16),
+    },
+    mma_rule,
+)
+WGMMA_SPACE = Space(
+    {
+        "rows": (64, 128, 192, 256),
+        "cols": (32, 64, 128, 192, 256),
+        "depth": (64, 128),
+        "warp_rows": (4, 8, 12, 16),
+        "stages": (3, 4, 5, 6, 8),
+        "cluster": (1, 2),
+        "outgoing": (1, 2),
+        "group": (4, 8, 16),
+    },
+    wgmma_rule,
+)
+
+GEMM = register(
+    Kind(
+        Gemm,
+        "tir_kernels.definitions.gemm:gemm",
+        cpu=CPU,
+        sm_80=Backend(
+            "tir_kernels.schedules.sm80.gemm:schedule",
+            lambda spec, card: configs_of(mma_tiles(spec, card)),
+            mma_regime,
+            MMA_SPACE,
+        ),
+        sm_90a=Backend(
+            "tir_kernels.schedules.sm90.gemm:schedule",
+            lambda spec, card: configs_of(hopper_tiles(spec, card)),
+            hopper_regime,
+            WGMMA_SPACE,
+        ),
+        detour=detour,
+        companions=companions,
+        common=common,
+        built_by_default=True,
+        tuning=Tuning(("batches", "M", "N", "K"), block, grid, "tir_kernels.tuning.problems:gemm", ragged),
+    )
+)
+register(
+    helper(
+        SumParts,
+        "tir_kernels.definitions.gemm:sum_parts",
+        "tir_kernels.schedules.sm80.streams:schedule_in_rows",
+        RowsConfig(4, 32, parts=16),
+    )
+)

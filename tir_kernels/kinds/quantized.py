@@ -1,0 +1,148 @@
+"""The dequantizing matmul, and the kernel that only dequantizes. Sizes are (1, M, N, K)."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from functools import cache, partial
+
+from tir_kernels.kinds import gemm
+from tir_kernels.kinds.fitting import first_fit, fits_warpgroups
+from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, Space, Tuning, Workload, fixed, helper, register
+from tir_kernels.kinds.waves import Tile, configs_of, soonest
+from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, QuantizedMatmul, RowsConfig, Spec
+
+WGMMA_TILES = {
+    "128 rows": Tile(gemm.wgmma(128, 128, 128, 1, 8, stages=4), 24.5),
+    "64 rows": Tile(gemm.wgmma(64, 128, 128, 1, 8, slices=2), 15.5),
+    "32 rows": Tile(gemm.wgmma(32, 64, 128, 1, 4, slices=4), 6.3),
+    "16 rows": Tile(gemm.wgmma(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
+}
+MOST_FUSED_ROWS = 384  # on sm_80. With more, converting the codes again for each tile of rows costs more than a copy.
+
+
+def dequantizer(spec: QuantizedMatmul) -> Dequantize:
+    return Dequantize(**{field.name: getattr(spec, field.name) for field in fields(Dequantize)})
+
+
+def fitted(spec: QuantizedMatmul, card: Card, rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
+    """With fewer slices or stages, if those asked for do not fit."""
+    shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
+    return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
+
+
+@cache
+def mma_tiles(spec: QuantizedMatmul, card: Card) -> dict[str, Tile]:
+    fit = partial(fitted, spec, card)
+    return {
+        "16 rows, narrow": Tile(fit(16, 32, 1, 8, 3), 3.1),
+        "16 rows, wide": Tile(fit(16, 64, 1, 4, 3), 4.5),
+        "32 rows, narrow": Tile(fit(32, 64, 2, 4, 4), 7.3),
+        "32 rows, wide": Tile(fit(32, 128, 2, 4, 3), 12.8),
+        "48 rows": Tile(fit(48, 128, 4, 2, 4), 18),
+        "64 rows": Tile(fit(64, 128, 4, 1, 4), 22.8),
+    }
+
+
+def mma_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
+    fit = partial(fitted, spec, card)
+    decoding = {"8 rows, narrow": fit(8, 32, 1, 8, 3), "8 rows, wide": fit(8, 32, 1, 4, 3)}
+    return decoding | configs_of(mma_tiles(spec, card))
+
+
+def mma_regime(spec: QuantizedMatmul, sizes: Sizes, card: Card) -> str:
+    _, M, N, _ = sizes
+    if M <= 8:
+        return f"8 rows, {'narrow' if 40 * card.multiprocessors >= N else 'wide'}"
+    return soonest(mma_tiles(spec, card), sizes, card)
+
+
+def hopper_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
+    by_mma = mma_configs(spec, card)
+    configs = {name: by_mma[name] for name in ("8 rows, narrow", "8 rows, wide", "16 rows, narrow")}
+    for name, (tile, _) in WGMMA_TILES.items():
+        configs[name] = first_fit(spec, card, *(replace(tile, stages=n) for n in range(tile.stages, 1, -1)))
+    return configs
+
+
+def hopper_regime(spec: QuantizedMatmul, sizes: Sizes, card: Card) -> str:
+    by_mma = mma_regime(spec, sizes, card)
+    return by_mma if sizes[1] <= 8 or by_mma == "16 rows, narrow" else soonest(WGMMA_TILES, sizes, card)
+
+
+def detour(spec: QuantizedMatmul, sizes: Sizes, card: Card, arch: str) -> Spec:
+    return dequantizer(spec) if arch != "sm_90a" and sizes[1] > MOST_FUSED_ROWS else spec
+
+
+def companions(spec: QuantizedMatmul, configs: list[GemmConfig], arch: str) -> list[Spec]:
+    return [] if arch == "sm_90a" else [dequantizer(spec), Gemm(spec.dtype, spec.addend, spec.activation)]
+
+
+def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
+    return [] if dtype == "float32" else [QuantizedMatmul(dtype, scale_dtype=dtype)]
+
+
+def mma_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
+    block = gemm.block(config, spec)
+    return (
+        block.threads in (128, 256, 512)
+        and block.warp_rows % (8 if config.warp_rows == 1 else 32) == block.warp_cols % 16 == 0
+        and block.warp_cols <= 64
+        and block.held <= (64 if block.threads == 512 else 128)
+    )
+
+
+def wgmma_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
+    return config.cols == 16 * config.warp_cols and fits_warpgroups(gemm.block(config, spec))
+
+
+def ragged(spec: QuantizedMatmul) -> list[Workload]:
+    return [Workload(spec, sizes) for sizes in ((1, 141, 293, 616), (1, 5, 75, 12488))]
+
+
+CPU_SPACE = Space({"rows": (8, 16, 32, 64), "cols": (16, 32, 64), "depth": (128, 256)})
+MMA_SPACE = Space(
+    {
+        "rows": (8, 16, 32, 48, 64, 128),
+        "cols": (16, 32, 64, 128, 256),
+        "depth": (128, 256),
+        "warp_rows": (1, 2),
+        "warp_cols": (1, 2, 4, 8),
+        "slices": (1, 2, 4, 8, 16),
+        "stages": (2, 3, 4, 6),
+    },
+    mma_rule,
+)
+WGMMA_SPACE = Space(
+    {
+        "rows": (16, 32, 64, 128, 192),
+        "cols": (64, 128, 256),
+        "warp_cols": (4, 8, 16),
+        "slices": (1, 2, 4),
+        "stages": (2, 3, 4, 6),
+    },
+    wgmma_rule,
+)
+
+register(
+    Kind(
+        QuantizedMatmul,
+        "tir_kernels.definitions.quantized:quantized_matmul",
+        cpu=Backend(CPU_SCHEDULE, fixed(GemmConfig(16, 32, 128)), space=CPU_SPACE),
+        sm_80=Backend("tir_kernels.schedules.sm80.quantized:schedule", mma_configs, mma_regime, MMA_SPACE),
+        sm_90a=Backend("tir_kernels.schedules.sm90.quantized:schedule", hopper_configs, hopper_regime, WGMMA_SPACE),
+        detour=detour,
+        companions=companions,
+        common=common,
+        built_by_default=True,
+        tuning=Tuning(
+            ("batches", "M", "N", "K"), gemm.block, gemm.grid, "tir_kernels.tuning.problems:quantized", ragged
+        ),
+    )
+)
+register(
+    helper(
+        Dequantize,
+        "tir_kernels.definitions.quantized:dequantize",
+        "tir_kernels.schedules.sm80.quantized:schedule_dequantize",
+        RowsConfig(64, 128),
+    )
+)
