@@ -59,6 +59,35 @@ def test_two_values_a_head_and_keys_left_out_after_a_softcap(device):
     assert_as_mask(dilated, [near, far], bias, qkv(device, 40, 40, grad=False), softcap=2.0)
 
 
+@native
+def test_python_arithmetic_has_pythons_meaning(device):
+    @tk.attention_variant
+    def bias(i, j):
+        return (j - i) / 16 - abs(i - j) / (j + 1) - (j - i) ** 2 / 512 + 2 ** (j % 2) + (i + 1) ** 0.5
+
+    apart, j = distances(device, 40, 40, "top_left").double(), torch.arange(40, device=device).double()
+    expected = apart / 16 - apart.abs() / (j + 1) - apart**2 / 512 + 2 ** (j % 2) + (j[:, None] + 1) ** 0.5
+    assert_as_mask(bias, [], expected, qkv(device, 40, 40, grad=False))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda i, j: 0.0 if i // 8 == j // 8 else -torch.inf,
+        lambda i, j: 0.0 if i != j else -torch.inf,
+        lambda i, j: 0.0 if tirx.abs(i - j) == 1 else -torch.inf,
+        lambda i, j: 0.0 if j in (0, 1) else -torch.inf,
+        lambda i, j: 1.0 * (not i == j),  # noqa: SIM201
+        lambda i, j: 0.0 if i < j else -torch.inf,
+        lambda i, j: max(i, j),
+    ],
+)
+def test_branch_on_a_position_is_refused(formula):
+    with pytest.raises(ValueError, match=r"use tvm\.tirx\.Select"):
+        tk.attention_variant(formula)
+    assert not (tirx.Var("x", "int32") == tirx.Var("y", "int32"))  # noqa: SIM201 (TVM has its own meaning back)
+
+
 def test_the_key_is_the_expression_and_not_the_source():
     def spec_of(variant):
         return trace(lambda: variant(*qkv("cpu", grad=False)), Target(CPU, "cpu"))[0].spec

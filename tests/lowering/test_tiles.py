@@ -24,6 +24,8 @@ def evaluate(expr, values):
             return values[expr]
         case "Cast":
             return evaluate(expr.value, values) % 2**expr.ty.dtype.bits
+        case "Call":  # `unsimplified`
+            return evaluate(expr.args[1], values)
         case "Select":
             return evaluate(expr.true_value if evaluate(expr.condition, values) else expr.false_value, values)
     operation = OPERATIONS.get(kind) or getattr(operator, kind.lower())

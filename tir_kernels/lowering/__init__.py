@@ -41,9 +41,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     body = invariants.hoist_invariants(shared.place_tiles(body, threads, pool), threads)
     body = rewrite(branches_for_peeled(body), For, without_marks)
     func = func.with_body(launch.wrap(body, threads))
-    return (
-        func.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"]) if threads.early else func
-    )
+    return launch.started_early(func) if threads.early else func
 
 
 def pipeline_copies(body: Stmt, threads: launch.Launch) -> tuple[Stmt, shared.Pool]:

@@ -7,7 +7,7 @@ from tvm import s_tir, tirx
 from tvm.ir import Expr, Range, Var
 from tvm.script import tirx as T
 from tvm.sym import Analyzer
-from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, Stmt
+from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, PrimFunc, Stmt
 
 from tir_kernels.definitions.blocks import UNEVEN
 from tir_kernels.intrinsics.warp import LOCAL, THREADS, WARP
@@ -97,6 +97,17 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
 
     body = visit(root, [])
     return substitute(body, values), launch
+
+
+def started_early(func: PrimFunc) -> PrimFunc:
+    """Programmatic dependent launch: the grid starts while the kernel that writes its inputs may still be running.
+
+    Its pointers therefore lose `__restrict__`. With that, nvcc takes an input for constant while the grid runs, reads
+    it by `ld.global.nc`, and may move the read above `griddepcontrol.wait`. A plain load cannot pass that
+    instruction, whose asm clobbers memory.
+    """
+    func = func.without_attr("tirx.noalias")
+    return func.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"])
 
 
 def wrap(body: Stmt, launch: Launch) -> Stmt:

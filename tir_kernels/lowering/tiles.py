@@ -15,6 +15,8 @@ from tir_kernels.lowering.ir import mark, unsigned
 
 AT_ONCE = 256  # tiles, of which a large card runs all in one wave, or in two if its blocks are persistent
 
+UNSIMPLIFIED = "__forceinline__ __device__ uint32_t unsimplified(uint32_t value) { return value; }\n"
+
 Divisor = tuple[Expr, Expr]  # with 2^63 over it, rounded up
 
 
@@ -23,12 +25,17 @@ def let(binds: list[Stmt], value: Expr) -> Expr:
     return binds[-1].var
 
 
+def unsimplified(value: Expr) -> Expr:
+    """The same value, to nvcc. TVM would spend seconds on trying to simplify all that uses a chain of divisions."""
+    return T.cuda.func_call("unsimplified", value, source_code=UNSIMPLIFIED, return_type="uint32")
+
+
 def divide(binds: list[Stmt], number: Expr, divisor: Divisor) -> tuple[Expr, Expr]:
     """The quotient and remainder of a number below 2^31, by two multiplications: a GPU has no division."""
     value, inverse = divisor
     twice, word = (number * T.uint32(2)).astype("uint64"), T.uint64(32)
     low, high = (half.astype("uint32").astype("uint64") for half in (inverse, inverse >> word))
-    quotient = let(binds, unsigned(twice * high + (twice * low >> word) >> word))
+    quotient = let(binds, unsimplified(unsigned(twice * high + (twice * low >> word) >> word)))
     return quotient, let(binds, number - quotient * value)
 
 

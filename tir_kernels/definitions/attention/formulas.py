@@ -9,6 +9,8 @@ from tvm import tirx
 from tvm.ir import Expr, Var
 from tvm_ffi import structural_map
 
+from tir_kernels.definitions.arithmetic import python_arithmetic
+
 
 @dataclass(frozen=True)
 class Traced:
@@ -30,7 +32,8 @@ def define(formula: Callable[..., Expr | float]) -> tuple[str, Sequence[str]]:
     if len(names) < 2:
         raise TypeError(f"formula takes {names}; it must take the query's position, the key's, then a head's values")
     variables = [tirx.Var(f"x{n}", "int32" if n < 2 else "float32") for n in range(len(names))]
-    result = formula(*variables)
+    with python_arithmetic("tvm.tirx.Select"):
+        result = formula(*variables)
     bias = tirx.const(float(result), "float32") if type(result) in (int, float) else result
     if not isinstance(bias, Expr) or str(bias.ty.dtype) == "bool" or tirx.analysis.undefined_vars(bias, variables):
         raise TypeError(f"formula gave {result!r}; it must give a number, as a TensorIR expression of its arguments")

@@ -10,9 +10,10 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.dropout import Dropout
-from tir_kernels.definitions.attention.rescale import LOWEST, Rescale, store_lse, store_statistics
+from tir_kernels.definitions.attention.rescale import Rescale, store_lse, store_statistics
 from tir_kernels.definitions.attention.sequences import Batch, Rows
-from tir_kernels.definitions.attention.softmax import WAYS, Softmax, row_sums
+from tir_kernels.definitions.attention.sinks import Sinks
+from tir_kernels.definitions.attention.softmax import HEADROOM, WAYS, Softmax, row_sums
 from tir_kernels.definitions.attention.variant import Tile, Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import (
@@ -41,10 +42,11 @@ def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
         with blocks.tiles(*extents, uneven=None if config.split else x.variant.triangular) as (*part, b, h, t):
             work = Work(x, part, b, h, t)
             peak, sums = work.initial_state()
-            total = (scan_wide if config.chunk else scan_keys)(work, peak, sums)
+            shrunk = (scan_wide if config.chunk else scan_keys)(work, peak, sums)
+            total = compute("total", shrunk.shape, lambda i: shrunk[i] * 2.0**x.headroom)
             store_statistics(x.Stats, work.row_place, peak, total)
             if not config.split:
-                store_lse(x.Lse, work.row_place, peak, total, x.variant.unit)
+                store_lse(x.Lse, work.row_place, lambda i: x.sinks.natural(work.head(i), peak[i]), total)
     return builder.get()
 
 
@@ -57,13 +59,15 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         k, to_logits = keys.load("k", x.batch.K, spec.head_dim), x.variant.on(tile)
         logits, _ = to_logits(product("dots", q, k))
         v = keys.load("v", x.batch.V, spec.value_dim)
-        softmax = Softmax(logits, x.variant.gain, peak, new_peak, sums, exact=spec.dtype == "float32")
+        softmax = Softmax(
+            logits, x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=spec.dtype == "float32"
+        )
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
         rescaled = blocks.lazy_rescale("rescaled", acc, lambda value, i, d: rescale(i, None, value))
         p = x.operand(tile, softmax.weights(new_sums))
         product(new_acc, p, transposed(v), lambda i, d: rescaled[i, d], config.staged)
 
-    total = row_sums("total", sums)
+    total = row_sums("row_sums", sums)
     finish = Rescale("final", config.rows, None, lambda i: total[i], last=True)
     blocks.store_rounded("out", acc.shape, x.Out, work.place(x.Out), lambda i, d: x.kept(finish(i, acc[i, d], None)))
     return total
@@ -80,7 +84,7 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         keys, tile = work.step(n)
         to_logits = x.variant.on(tile)
         dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
-        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, sums, exact=True)
+        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=True)
         p = x.operand(tile, softmax.weights(new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
@@ -93,7 +97,7 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
 
             store_when(T.Not(last), "keep", acc.shape, running, place, result)
             store_when(last, "out", acc.shape, x.Out, place, result)
-    return row_sums("total", sums)
+    return row_sums("row_sums", sums)
 
 
 def store_when(
@@ -113,7 +117,7 @@ class Arguments:
         batch = self.batch = Batch(spec)
         self.variant = Variant(spec, batch)
         self.dropout = Dropout() if spec.dropout else None
-        self.Sinks = tensor("Sinks", batch.rows[1:2], "float32", dense_rows=False) if spec.sinks else None
+        self.sinks, self.headroom = Sinks(spec.sinks, batch.rows[1], self.variant.unit), HEADROOM[spec.dtype]
         self.parts, self.dense_extents = sizes("P") * config.split, (batch.H, batch.longest_L)
         shape = (*self.parts, *batch.rows, *sizes("out_width"))
         self.Out = tensor("Out", shape, "float32" if config.split else spec.dtype)
@@ -157,31 +161,30 @@ class Work:
             config.rows, lambda i: (self.position(i) < entry.L, entry.query(self.head(i), self.position(i)))
         )
         begin, end = self.band.keys(self.position(0), T.min(self.position(config.rows - 1), entry.L - 1))
-        first = let("first", begin // config.cols)
-        steps = let("steps", tirx.Select(self.position(0) < entry.L, T.max(count(end, config.cols) - first, 0), 0))
+        first = let("first", batch.first_key(begin, config.cols))
+        steps = let("steps", tirx.Select(self.position(0) < entry.L, count(T.max(end - first, 0), config.cols), 0))
         if config.split:
             share, (part,) = let("share", count(steps, *narrow(*self.x.parts))), self.part
-            first, steps = let("start", first + part * share), let("mine", T.min(share, steps - part * share))
+            first, steps = (
+                let("start", first + part * share * config.cols),
+                let("mine", T.min(share, steps - part * share)),
+            )
         self.first, self.steps = first, steps
 
     def initial_state(self) -> tuple[Buffer, Buffer]:
         """A sink is a logit that was seen before any key, by the first part alone."""
         x, rows = self.x, self.x.config.rows
 
-        def sink(i: Expr) -> Expr:
-            if x.Sinks is None:
-                return f32("-inf")
-            return tirx.Select(sum(self.part, T.int32(0)) == 0, x.Sinks[self.head(i)] / x.variant.unit, f32("-inf"))
+        def weight(i: Expr, way: Expr) -> Expr:
+            counts = T.And(way == 0, sum(self.part, T.int32(0)) == 0)
+            return tirx.Select(counts, x.sinks.weight(self.head(i)) * 2.0**-x.headroom, f32(0))
 
-        def weight(i: Expr, w: Expr) -> Expr:
-            return f32(0) if x.Sinks is None else tirx.Select(w == 0, T.exp2(sink(i) - peak[i]), f32(0))
-
-        peak = compute("peak", (rows,), lambda i: T.max(sink(i), LOWEST))
+        peak = compute("peak", (rows,), lambda i: x.sinks.peak(self.head(i)))
         return peak, compute("sums", (rows, WAYS), weight)
 
     def step(self, n: Expr) -> tuple[Rows, Tile]:
         cols = self.x.config.cols
-        left = (self.first + n) * cols
+        left = self.first + n * cols
         tile = Tile(self.band, self.queries, self.head, self.position, left, cols)
         return self.band.entry.keys(self.key_head, left, cols), tile
 

@@ -8,9 +8,9 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import PrimFunc
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.attention.rescale import LOG2_E, LOWEST, Rescale, store_lse, store_statistics
+from tir_kernels.definitions.attention.rescale import LOG2_E, LOWEST, nonzero, store_lse, store_statistics
 from tir_kernels.definitions.attention.sequences import Rows
-from tir_kernels.definitions.blocks import Index, add_up, compute, count, f32, narrow, sizes, temporary, tensor
+from tir_kernels.definitions.blocks import Index, add_up, compute, count, f32, narrow, sizes, tensor
 from tir_kernels.specs import Merge, RowsConfig
 
 
@@ -47,17 +47,18 @@ def merge(spec: Merge, config: RowsConfig) -> PrimFunc:
                 w = compute("w", (rows, many), lambda i, p: sums[i, p] * T.exp2((peaks[i, p] - new_peak[i]) * gain))
                 add_up(new_total, many, lambda i, p: w[i, p], lambda i: total[i] * decay[i])
 
-                def weighted(i: Expr, d: Expr, p: Expr) -> Expr:
-                    return tirx.Select(w[i, p] == 0.0, f32(0), w[i, p] * values[i, d, p])
+                # The result is an average at every step, so it overflows only if a part does.
+                share = compute("share", (rows,), lambda i: 1.0 / nonzero(new_total[i]))
 
-                mixed = add_up(temporary("mixed", acc.shape), many, weighted)
-                rescale = Rescale("step", rows, lambda i: decay[i], lambda i: new_total[i], n == count(P, many) - 1)
-                blocks.assign(new_acc, lambda i, d: rescale(i, mixed[i, d], acc[i, d], first=n == 0))
+                def weighted(i: Expr, d: Expr, p: Expr) -> Expr:
+                    return tirx.Select(w[i, p] == 0.0, f32(0), w[i, p] * share[i] * values[i, d, p])
+
+                add_up(new_acc, many, weighted, lambda i, d: acc[i, d] * (total[i] * decay[i] * share[i]))
 
             def once(i: Expr) -> tuple[Expr, Sequence[Index]]:
                 return T.And(band.place(i)[0], c == 0), band.place(i)[1]
 
             blocks.store_rounded("out", acc.shape, Out, place, lambda i, d: acc[i, d])
             store_statistics(Stats, once, peak, total)
-            store_lse(Lse, once, peak, total, unit)
+            store_lse(Lse, once, lambda i: peak[i] * unit, total)
     return builder.get()

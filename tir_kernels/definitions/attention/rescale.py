@@ -1,4 +1,4 @@
-"""The softmax-rescale epilogue, shared by fused attention, wide heads, split keys and merged results."""
+"""The softmax-rescale epilogue, shared by fused attention and wide heads, and the statistics of a row."""
 
 import math
 
@@ -56,10 +56,10 @@ def store_statistics(Stats: Buffer, place: Place, peak: Buffer, total: Buffer) -
         blocks.store(f"store_{values.name}", values.shape, Stats, where, lambda i, values=values: values[i])
 
 
-def store_lse(Lse: Buffer, place: Place, peak: Buffer, total: Buffer, unit: Expr) -> None:
-    """`unit` turns a logit into natural units."""
+def store_lse(Lse: Buffer, place: Place, peak: Formula, total: Buffer) -> None:
+    """`peak` gives a row's in natural units."""
 
     def lse(i: Expr) -> Expr:
-        return tirx.Select(total[i] == 0.0, f32("-inf"), peak[i] * unit + T.log(total[i]))
+        return tirx.Select(total[i] == 0.0, f32("-inf"), peak(i) + T.log(total[i]))
 
-    blocks.store("lse", peak.shape, Lse, place, lse)
+    blocks.store("lse", total.shape, Lse, place, lse)

@@ -54,6 +54,15 @@ def clamp(value: Expr, low: Index, high: Expr) -> Expr:
     return T.max(T.min(value, high), low)
 
 
+def checked(name: str, value: Expr, high: Expr) -> Expr:
+    """A number from a tensor, brought between 0 and `high`.
+
+    TVM simplifies as if integers never overflowed, and may move a later subtraction inside the clamp, where -2^31 less
+    anything is a huge length. So the clamp has 64 bits, and only its result has 32.
+    """
+    return let(name, clamp(value.astype("int64"), 0, high.astype("int64")).astype("int32"))
+
+
 class Batch:
     """Declares Q, K, V and what their layout needs. Whatever is read from a tensor is clamped before it is an index."""
 
@@ -77,6 +86,15 @@ class Batch:
         if spec.layout == "paged":
             self.table = tensor("Table", (batches, *sizes("table_width")), "int32", dense_rows=False)
 
+    def first_key(self, begin: Expr, step: int) -> Expr:
+        """Where a scan starts that takes `step` keys at a time and needs none before `begin`.
+
+        A server frees what has left a cache's window, so it may hold NaN, which even a weight of 0 would spread.
+        Elsewhere steps start at multiples of their size, as a mask's vectors and dropout's draws need.
+        """
+        unit = {"cache": 1, "paged": PAGE_ROWS}.get(self.layout, step)
+        return begin // unit * unit
+
     def entry(self, b: Expr) -> Entry:
         if self.layout == "varlen":
             (L, query), (S, key) = (self.packed(*side, b) for side in zip(self.offsets, (self.L, self.S), strict=True))
@@ -89,12 +107,12 @@ class Batch:
             return Entry(b, self.L, self.S, dense, dense)
         paged = self.layout == "paged"
         capacity = self.S * narrow(self.table.shape[1])[0] if paged else self.S
-        length = let("length", clamp(self.lengths[b], 0, capacity))
+        length = checked("length", self.lengths[b], capacity)
         return Entry(b, self.L, length, dense, self.paged(b) if paged else dense)
 
     def packed(self, offsets: Buffer, tokens: Expr, b: Expr) -> tuple[Expr, Address]:
-        start = let("start", clamp(offsets[b], 0, tokens))
-        length = let("length", clamp(offsets[b + 1], start, tokens) - start)
+        start, end = checked("start", offsets[b], tokens), checked("end", offsets[b + 1], tokens)
+        length = let("length", T.max(end - start, 0))
         return length, lambda head, position: (0, head, start + position)
 
     def paged(self, b: Expr) -> Address:

@@ -11,6 +11,10 @@ from tir_kernels.definitions.blocks import Index, View, add_up, compute, f32, fo
 
 WAYS = 4  # a row's weights go, pair by pair, into this many partial sums, which meet only at the end
 SLACK = 8.0  # a row's peak moves only once a weight would pass 2^8, so earlier results seldom need rescaling
+# Weights are kept 2^this smaller than they are, and so is the output until it is divided by their sum. Or values near
+# the top of float32's range would overflow it. bfloat16 needs only 8 of a sum's bits, so subnormal sums leave it room
+# for more. float16's values are small, and its weights have no range to spare.
+HEADROOM = {"float16": 0, "bfloat16": 15, "float32": 8}
 MODEST = 256.0  # an exponent up to this size is rounded by less than 2^-16
 
 
@@ -26,8 +30,10 @@ class Softmax:
     subtracted first. With `exact`, every peak is, and a step's weights are summed apart.
     """
 
-    def __init__(self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, sums: Buffer, exact: bool) -> None:
-        (rows, cols), self.gain, self.exact = logits.shape, gain, exact
+    def __init__(
+        self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, sums: Buffer, *, headroom: int, exact: bool
+    ) -> None:
+        (rows, cols), self.gain, self.headroom, self.exact = logits.shape, gain, headroom, exact
 
         def is_passed(peak: Expr, logit: Expr) -> Expr:
             return (peak - logit) * gain < -SLACK
@@ -55,13 +61,15 @@ class Softmax:
         """Adds them to the rows' sums as well."""
         logits, peak, gain, sums = self.logits, self.peak, self.gain, self.sums
 
-        def exponent(i: Expr, j: Expr) -> Expr:
-            return (logits[i, j] - peak[i]) * gain if self.exact else logits[i, j] * gain + peak[i] * -gain
+        def weight(i: Expr, j: Expr) -> Expr:
+            if self.exact:
+                return T.exp2((logits[i, j] - peak[i]) * gain) * 2.0**-self.headroom
+            return T.exp2(logits[i, j] * gain + (peak[i] * -gain - float(self.headroom)))
 
         def pair(i: Expr, w: Expr, n: Expr) -> Expr:
             return weights[i, column(w, 0) + 2 * WAYS * n] + weights[i, column(w, 1) + 2 * WAYS * n]
 
-        weights = compute("weights", logits.shape, lambda i, j: T.exp2(exponent(i, j)))
+        weights = compute("weights", logits.shape, weight)
         pairs = logits.shape[1] // (2 * WAYS)
         if self.exact:
             step = add_up(temporary("step_sums", sums.shape), pairs, pair)

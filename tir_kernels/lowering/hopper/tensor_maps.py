@@ -10,12 +10,11 @@ from tvm.tirx import Bind, Buffer, Stmt
 from tvm_ffi import structural_equal
 
 from tir_kernels.lowering.hopper.program import Code
-from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions, substitute
+from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions
 from tir_kernels.lowering.launch import Launch
 
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a panel's row
 L2_LINES = 2  # CUtensorMapL2promotion: fetch whole lines of 128 bytes
-FAR = 2**30  # beyond any position
 
 
 @dataclass(frozen=True)
@@ -48,12 +47,12 @@ class TensorMaps:
         moves_alone = all(not mentions(self.analyzer.simplify(x), {i, j}) for x in (row - i, col - j, *outer))
         if not moves_alone:
             raise ValueError(f"{element} is no box of its tensor")
-        axes = [self.axis(tensor, n, index) for n, index in enumerate(element.indices)]
+        axes, lead = [self.axis(tensor, n, index) for n, index in enumerate(element.indices)], T.int64(0)
         if others := [test for test in conjuncts(inside) if not any(self.is_edge(test, axis) for axis in axes)]:
             (end,) = others
-            axes = self.cut_short(axes, end, i)
+            axes, lead = self.cut_short(axes, end, i, box)
         if (tensor, box) not in self.known:
-            self.known[tensor, box] = self.encode(tensor, axes, box)
+            self.known[tensor, box] = self.encode(tensor, lead, axes, box)
         return [T.address_of(self.known[tensor, box]), *(tirx.convert(axis.start) for axis in reversed(axes))]
 
     def axis(self, tensor: Buffer, n: int, index: Expr) -> Axis:
@@ -67,28 +66,28 @@ class TensorMaps:
             return True
         return structural_equal(test.b, size) and self.analyzer.can_prove_equal(test.a, axis.start)
 
-    def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var) -> list[Axis]:
-        """For rows that end before the tensor's do, as a packed sequence's.
+    def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var, box: Box) -> tuple[list[Axis], Expr]:
+        """For rows that end before the tensor's do, as a packed sequence's. Also gives the map's lead, in bytes.
 
-        The rows' axis becomes FAR long, and is entered so that it ends where they must. Two more axes, in place of the
-        outer ones, spell the offset of that axis's start. It is negative, and so overflows 64 bits.
+        TMA knows only the ends of its axes. So the rows are given two: a window as tall as the box, and the position
+        of that window's end. If fewer rows are left than the box has, the window ends where they do, and the box enters
+        it so late that its other rows fall outside. A window may begin above the tensor's first row, so the map starts
+        one window early. No coordinate or offset is negative, and only rows of the tensor are ever inside a box.
         """
         *outer, rows, cols = axes
         left = test.b - test.a  # how many rows exist from this one on
         if mentions(self.analyzer.simplify(left + i), {i}):
             raise ValueError(f"TMA cannot keep to the edge {test}")
-        starts = [*outer, replace(rows, start=substitute(rows.start + left, {i: 0}) - FAR)]
-        offset = sum(tirx.convert(axis.start).astype("int64") * axis.stride for axis in starts)
-        offset = tirx.convert(offset).astype("uint64")
-        high, low = (offset >> T.uint64(34), (offset >> T.uint64(4)) & T.uint64(FAR - 1))
-        spelled = [Axis(FAR, T.int64(step), digit.astype("int32")) for step, digit in ((2**34, high), (16, low))]
-        return [*spelled, replace(rows, size=FAR, start=FAR - left), cols]
+        window = T.min(rows.size, box.rows).astype("int32")
+        taken = T.max(T.min(left, window), 0)
+        ends = replace(rows, size=rows.size + 1, start=rows.start + taken)
+        return [*outer, ends, replace(rows, size=window, start=window - taken), cols], window * rows.stride
 
-    def encode(self, tensor: Buffer, axes: Sequence[Axis], box: Box) -> Var:
+    def encode(self, tensor: Buffer, lead: Expr, axes: Sequence[Axis], box: Box) -> Var:
         handle, rank = Var(f"{tensor.name}_map", T.handle("tensormap").ty), len(axes)
         sizes = [tirx.convert(axis.size).astype("int64") for axis in reversed(axes)]
         operands = [
-            tensor.data,
+            tirx.ptr_byte_offset(tensor.data, -lead, "uint8"),
             *sizes,
             *(axis.stride for axis in axes[-2::-1]),
             box.cols,
