@@ -52,8 +52,8 @@ def test_emits_here_and_links_where_there_is_no_tvm(tmp_path):
 
 
 def test_failed_kernel_is_named_and_spares_the_others(tmp_path):
-    bad = '--spec={"operator": "gemm", "dtype": "float16", "activation": "unheard_of"}'
-    assert "activation=unheard_of" in run("--arch=cpu", "--out", tmp_path, "-j1", bad, SMALL, status=1)
+    bad = '--spec={"operator": "attention", "dtype": "float16", "formula": "unheard_of"}'
+    assert "formula=unheard_of" in run("--arch=cpu", "--out", tmp_path, "-j1", bad, SMALL, status=1)
     assert listing.read_specs(tmp_path / "manifest.json") == [Merge("float16")]
     assert all(Store(tmp_path).has(kernel) for kernel in manifest.current_kernels(tmp_path))
 
@@ -82,7 +82,11 @@ def test_filters_apply_to_a_list(planned, tmp_path):
         (["--arch=sm_70"], "--arch is 'sm_70'"),
         (["--card=T4"], "--card is 'T4'"),
         (["--card=T4:75:40"], "T4 has capability 75"),
-        (["--operator=conv"], "--operator is 'conv'"),
+        (["--operator=conv"], '--operator is "conv"'),
+        (['--spec={"operator": "quantized_matmul", "dtype": "float32"}'], "must be one of float16, bfloat16"),
+        (['--spec={"operator": "gemm", "dtype": "float32", "a_alignment": 2}'], "less than one float32"),
+        (['--spec={"operator": "gemm", "dtype": "float16", "activation": "swish"}'], "must be one of relu"),
+        (['--spec={"operator": "attention_backward", "dtype": "float16", "gradients": "mask"}'], "a floating dtype"),
         (["--operator=quantized_matmul", "--dtype=float32"], "no kernel matches"),
         (["--spec=gemm"], "--spec gemm"),
         (["--link-only"], "manifest.json"),
