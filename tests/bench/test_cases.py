@@ -1,5 +1,7 @@
 """Each kind of case at a small size: its check passes, its contestants run, and the check can fail."""
 
+import sys
+
 import pytest
 import torch
 
@@ -7,12 +9,15 @@ import tir_kernels as tk
 from tir_kernels.bench import meters
 from tir_kernels.bench.cases import (
     AttentionCase,
+    AttentionChainCase,
     DecodeCase,
     LayerCase,
     LinearCase,
+    LinearChainCase,
     MatmulCase,
     QuantizedCase,
     RepackCase,
+    TrainingStepCase,
 )
 from tir_kernels.bench.runner import measure
 from tir_kernels.bench.suites import SUITES
@@ -30,6 +35,8 @@ CASES = [
     (AttentionCase(1, 2, 80, 64, causal=True, window=16, peers=("our causal",)), "attention"),
     (DecodeCase(2, 80, heads=4, key_heads=2, dim=64, peers=PYTORCH), "kvcache_attention"),
     (QuantizedCase(3, 32, 256, peers=("F.linear", "tk.linear")), "quantized_linear"),
+    (AttentionChainCase((1, 2, 40, 64), torch.float16), "scaled_dot_product_attention"),
+    (LinearChainCase(72, torch.float16), "linear"),
 ]
 
 
@@ -56,6 +63,12 @@ def test_wrong_operator_gets_no_ratio(device, monkeypatch, case, operator):
     result, _ = measure(case, timer(device), device)
     assert "times the tolerance" in result.failure
     assert result.ratios == {}
+
+
+def test_training_step_says_that_it_needs_timm(device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    result, _ = measure(TrainingStepCase("vit_base_patch16_224", 32), meters.STEP_TIME, device)
+    assert "pip install timm" in result.failure
 
 
 @pytest.mark.devices("cuda")

@@ -16,6 +16,7 @@ Sampler = Callable[[], float]
 
 REPLAY_MICROSECONDS = 2000  # a graph holds about this much work, so that its launch and the timer's steps vanish
 HOST_CALLS = 200  # too few to fill the launch queue, which would make the host wait for the device
+STEPS = 5  # in a row, so that the host runs ahead of the device as it does in a training loop
 MIB = 2**20
 
 
@@ -105,6 +106,21 @@ def wall_time(calls: Calls) -> Sampler:
     return sample
 
 
+def step_time(calls: Calls) -> Sampler:
+    """Microseconds for each of several eager calls in a row, until the work of all is done."""
+
+    def sample() -> float:
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(STEPS):
+            calls[0]()
+        synchronize()
+        return (time.perf_counter() - start) * 1e6 / STEPS
+
+    sample()
+    return sample
+
+
 def requested_bytes(statistic: str) -> int:
     """What was asked for, before the allocator rounded it up."""
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"])
@@ -138,6 +154,7 @@ def kept_memory(calls: Calls) -> Sampler:
 GRAPH_TIME = Meter("us", graph_time)
 HOST_TIME = Meter("us", host_time)
 WALL_TIME = Meter("ms", wall_time)
+STEP_TIME = Meter("us", step_time, rounds=21)  # a host's times scatter more than a device's
 PEAK_MEMORY = Meter("MiB", peak_memory, rounds=1)
 KEPT_MEMORY = Meter("MiB", kept_memory, rounds=1)
 

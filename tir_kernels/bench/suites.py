@@ -7,13 +7,16 @@ import torch
 from tir_kernels.bench import meters
 from tir_kernels.bench.cases import (
     AttentionCase,
+    AttentionChainCase,
     Case,
     DecodeCase,
     LayerCase,
     LinearCase,
+    LinearChainCase,
     MatmulCase,
     QuantizedCase,
     RepackCase,
+    TrainingStepCase,
     WeightFormat,
 )
 from tir_kernels.bench.meters import Meter
@@ -114,5 +117,14 @@ SUITES = {
             QuantizedCase(1, 256, 256),
         ],
         meters.HOST_TIME,
+    ),
+    "eager": grouped(
+        "forward and backward passes with no CUDA graph",
+        {
+            "attention": [AttentionChainCase((2, 4, 128, 64))],
+            "linear": [LinearChainCase(256)],
+            "ViT-B": [TrainingStepCase("vit_base_patch16_224", 32)],
+        },
+        meters.STEP_TIME,
     ),
 }

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
+from tir_kernels.ops.imports import when_imported
 
 PYTORCHS = F.scaled_dot_product_attention
 
@@ -22,9 +23,9 @@ class Switch:
 
     def enter(self) -> None:
         with self.lock:
-            if self.blocks == 0:
-                self.install()
             self.blocks += 1
+            if self.blocks == 1:
+                self.install()
 
     def leave(self) -> None:
         with self.lock:
@@ -39,9 +40,27 @@ class Switch:
         library = self.undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+        when_imported("torch.nn.attention.bias", self.redirect_causal_bias)
         # The fused path of nn.MultiheadAttention would go round both.
         self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
+
+    def redirect_causal_bias(self, module: Any) -> None:
+        """A CausalBias knows PyTorch's function only by the name that we replace.
+
+        Given to the function as it was imported earlier, it would pass for an ordinary mask, with garbage for values.
+        """
+        if not self.blocks:  # the module was imported only after the block
+            return
+        original = vars(module.CausalBias)["__torch_function__"]
+
+        def torch_function(cls: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function is PYTORCHS:
+                return scaled_dot_product_attention(*args, **(kwargs or {}))
+            return original.__func__(cls, function, types, args, kwargs)
+
+        self.undo.callback(setattr, module.CausalBias, "__torch_function__", original)
+        module.CausalBias.__torch_function__ = classmethod(torch_function)
 
 
 SWITCH = Switch()

@@ -8,11 +8,19 @@ from torch import Tensor
 
 from tir_kernels.ops import checks
 
+
+def silu_gradient(grad: Tensor, before: Tensor) -> Tensor:
+    """Written out, since `aten.silu_backward` cannot be differentiated again."""
+    sigmoid = before.float().sigmoid()
+    return (grad * sigmoid * (1 + before * (1 - sigmoid))).to(grad.dtype)
+
+
 FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
+# Each multiplies a gradient or a tangent by the slope at the value before the activation.
 GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, before: torch.ops.aten.threshold_backward(grad, before, 0),
     "gelu": torch.ops.aten.gelu_backward,
-    "silu": torch.ops.aten.silu_backward,
+    "silu": silu_gradient,
 }
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+PLAIN = (Tensor, torch.nn.Parameter)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.bool)}
@@ -18,12 +19,36 @@ def tensor(name: str, x: Any, dtypes: Collection[torch.dtype], beside: Tensor | 
     """`beside` is the operator's first tensor, whose device all others must share."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} is a {type(x).__name__}; it must be a tensor")
+    if type(x) not in PLAIN:
+        subclass(name, x)
     if x.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {x.dtype}; it must be {' or '.join(map(str, dict.fromkeys(dtypes)))}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError(f"{name} is a {'nested' if x.is_nested else x.layout} tensor; it must be a plain strided one")
     if beside is not None and x.device != beside.device:
         raise ValueError(f"{name} is on {x.device}; it must be on {beside.device}, with the other tensors")
+
+
+def subclass(name: str, x: Tensor) -> None:
+    if not is_understood(type(x)):
+        raise TypeError(
+            f"{name} is a {type(x).__name__}, a tensor subclass that changes what PyTorch's functions do; it must be a "
+            "plain tensor. If its memory holds its values, pass its as_subclass(torch.Tensor)"
+        )
+
+
+def is_understood(kind: Any) -> bool:
+    """Whether a subclass means no more than its memory holds, or else carries out operators itself, as DTensor does.
+
+    One that only overrides `__torch_function__` may stand for anything, and would not know our operators.
+    """
+    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    inherited: Any = Tensor.__torch_function__
+    keeps_functions = function in (inherited.__func__, torch._C._disabled_torch_function_impl)
+    return keeps_functions or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+is_understood._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch.compile runs it, and does not trace it
 
 
 def shape(name: str, x: Tensor, right: Any, wanted: str) -> None:

@@ -1,7 +1,7 @@
 """The product with a packed quantized weight (`specs.packing`), and its input's gradient."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from tir_kernels import runtime
 from tir_kernels.ops import checks
 from tir_kernels.ops.activations import GRADIENTS, activated
+from tir_kernels.ops.batching import Rule
 from tir_kernels.ops.checks import HALVES, NAMES
 from tir_kernels.ops.gemm import multiply
 from tir_kernels.ops.library import Operator, needs_gradient
@@ -24,8 +25,15 @@ BAND = 256  # a band of the weight starts at a multiple of this, so at the start
 
 
 @cache
-def spec_for(dtype: torch.dtype, scales: torch.dtype, zeros: bool, bias: bool, *rest: Any) -> QuantizedMatmul:
-    bits, group_size, activation = rest
+def spec_for(
+    dtype: torch.dtype,
+    scales: torch.dtype,
+    zeros: bool,
+    bias: bool,
+    bits: int,
+    group_size: int | None,
+    activation: str | None,
+) -> QuantizedMatmul:
     return QuantizedMatmul(NAMES[dtype], "bias" if bias else None, activation, bits, group_size, zeros, NAMES[scales])
 
 
@@ -46,7 +54,7 @@ def dequantized(spec: Dequantize, packed: list[Tensor], outputs: slice, inputs: 
     return out[None, None]
 
 
-def allocate(x: Tensor, words: Any, scales: Any, zeros: Any, bias: Any, features: int, *rest: Any) -> Tensor:
+def allocate(x: Tensor, words: Any, scales: Any, zeros: Any, bias: Any, features: int, *options: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], features))
 
 
@@ -83,7 +91,7 @@ def compute(
     return out
 
 
-def allocate_gradient(grad: Tensor, words: Any, scales: Any, zeros: Any, features: int, *rest: Any) -> Tensor:
+def allocate_gradient(grad: Tensor, words: Any, scales: Any, zeros: Any, features: int, *options: Any) -> Tensor:
     return grad.new_empty((*grad.shape[:-1], features))
 
 
@@ -103,35 +111,73 @@ def compute_gradient(
     return out
 
 
-def save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, words, scales, zeros, bias, ctx.outputs, ctx.bits, ctx.group_size, ctx.activation = inputs
-    ctx.save_for_backward(words, scales, zeros, *((x, bias) if ctx.activation else ()))
-    ctx.inputs = x.shape[-1]
+def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    """The input and the bias are kept only to compute the value before an activation again."""
+    x, words, scales, zeros, bias, out_features, bits, group_size, activation = inputs
+    ctx.save_for_backward(x if activation else None, words, scales, zeros, bias if activation else None)
+    ctx.options = x.shape[-1], out_features, bits, group_size, activation
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    packed, form = ctx.saved_tensors[:3], (ctx.bits, ctx.group_size)
-    if ctx.activation:
-        x, bias = ctx.saved_tensors[3:]
-        grad = GRADIENTS[ctx.activation](grad, quantized_matmul(x, *packed, bias, ctx.outputs, *form, None))
-    grad_x = input_gradient(grad, *packed, ctx.inputs, *form) if ctx.needs_input_grad[0] else None
-    grad_bias = grad.sum_to_size(ctx.outputs) if ctx.needs_input_grad[4] else None
-    return grad_x, None, None, None, grad_bias, *[None] * 4
+    x, words, scales, zeros, bias = ctx.saved_tensors
+    in_features, out_features, bits, group_size, activation = ctx.options
+    wants_x, _, _, _, wants_bias = ctx.needs_input_grad[:5]
+    if activation:
+        before = quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None)
+        grad = GRADIENTS[activation](grad, before)
+    grad_x = input_gradient(grad, words, scales, zeros, in_features, bits, group_size) if wants_x else None
+    return grad_x, None, None, None, grad.sum_to_size(out_features) if wants_bias else None
 
 
-def save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
-    ctx.arguments = inputs[0].shape[-1], *inputs[5:]
+def refuse_weight_tangents(*tangents: Tensor | None) -> None:
+    if any(x is not None for x in tangents):
+        raise NotImplementedError("a quantized weight's scales or zero points have a tangent, but they are constants")
 
 
-def second_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return quantized_matmul(grad, *ctx.saved_tensors, None, *ctx.arguments, None), *[None] * 6
+def tangent(inputs: Sequence[Any], tangents: Sequence[Tensor | None]) -> Tensor:
+    x, words, scales, zeros, bias, out_features, bits, group_size, activation = inputs
+    tangent_x, _, tangent_scales, tangent_zeros, tangent_bias = tangents[:5]
+    refuse_weight_tangents(tangent_scales, tangent_zeros)
+
+    def linear(x: Tensor, bias: Tensor | None) -> Tensor:
+        return quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None)
+
+    total = x.new_zeros((*x.shape[:-1], out_features)) if tangent_x is None else linear(tangent_x.to(x.dtype), None)
+    if tangent_bias is not None:
+        total = total + tangent_bias.to(x.dtype)
+    return GRADIENTS[activation](total, linear(x, bias)) if activation else total
+
+
+def save_gradient(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
+    grad, words, scales, zeros, _, bits, group_size = inputs
+    ctx.save_for_backward(words, scales, zeros)
+    ctx.options = grad.shape[-1], bits, group_size
+
+
+def gradient_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
+    (words, scales, zeros), (out_features, bits, group_size) = ctx.saved_tensors, ctx.options
+    return (quantized_matmul(grad, words, scales, zeros, None, out_features, bits, group_size, None),)
+
+
+def gradient_tangent(inputs: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
+    (grad, *weight), (tangent_grad, *weight_tangents) = inputs, tangents
+    refuse_weight_tangents(*weight_tangents)
+    return input_gradient(tangent_grad.to(grad.dtype), *weight)
+
+
+def as_more_rows(operator: Operator) -> Rule:
+    """For `vmap` over the first argument alone."""
+    return lambda samples, is_batched, *arguments: None if any(is_batched[1:]) else operator(*arguments)
 
 
 quantized_matmul = Operator("quantized_matmul", compute, allocate)
-quantized_matmul.differentiate(save, backward)
+quantized_matmul.differentiate(save, backward, tangent)
+quantized_matmul.batch(as_more_rows(quantized_matmul))
+quantized_matmul.count_flops(lambda x, words, scales, zeros, bias, features, *options: 2 * x.numel() * features)
 input_gradient = Operator("quantized_matmul_backward", compute_gradient, allocate_gradient)
-input_gradient.differentiate(save_for_second, second_backward)
+input_gradient.differentiate(save_gradient, gradient_backward, gradient_tangent)
+input_gradient.batch(as_more_rows(input_gradient))
+input_gradient.count_flops(lambda grad, words, scales, zeros, features, *options: 2 * grad.numel() * features)
 
 
 def packed_linear(

@@ -13,6 +13,9 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
 from torch.distributed.tensor.experimental import register_sharding
 
+from tir_kernels.ops.attention.backward import Gradients, parse
+from tir_kernels.ops.attention.problem import Problem
+
 Placements = list[Placement | None]
 Way = tuple[Placements, Placements]  # of the outputs, and of the arguments
 WHOLE = Replicate()
@@ -51,42 +54,53 @@ def gemm_ways(*arguments: Any) -> list[Way]:
     ]
     for axis in range(-rank, -2):
         size = max(x.shape[axis] for x in (a, b) if x.ndim >= -axis)
-        ways += [(Shard(rank + axis), [along(a, axis, size), along(b, axis, size)])] * (size > 1)
+        if size > 1:
+            ways.append((Shard(rank + axis), [along(a, axis, size), along(b, axis, size)]))
     if activation is None:
         ways += [(Partial(), [Shard(a.ndim - 1), Shard(b.ndim - 1), Partial()])]
     return [([output], given(arguments, inputs)) for output, inputs in ways]
 
 
-def attention_axes(arguments: Sequence[Any]) -> dict[int, list[Placement]]:
-    """For each axis that can be sharded: the placements of a `Problem` from the query to `second`."""
-    query, key, value, mask, *_, layout = arguments[:10]
+def attention_axes(problem: Any) -> dict[int, dict[str, Placement]]:
+    """For each axis that can be sharded: the placements of a `Problem`'s tensors. Those not named are whole."""
+    query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     batched = (all(x.placements[n] == Shard(BATCH) for x in (query, key, value)) for n in range(query.mesh.ndim))
     ranks = math.prod(size for size, taken in zip(query.mesh.shape, batched, strict=True) if not taken)
-    axes: dict[int, list[Placement]] = {}
-    if layout in ("dense", "cache"):
-        shard = Shard(BATCH)
-        axes[BATCH] = [shard, shard, shard, along(mask, -4, query.shape[0]), WHOLE, WHOLE, WHOLE, shard]
+    axes: dict[int, dict[str, Placement]] = {}
+    if problem.layout in ("dense", "cache"):
+        axes[BATCH] = dict.fromkeys(("query", "key", "value", "first"), Shard(BATCH))
+        axes[BATCH]["mask"] = along(mask, -4, query.shape[0])
     if key.shape[1] == query.shape[1] or key.shape[1] % ranks == 0:  # else a rank's query heads would lack their keys
-        shard = Shard(HEADS)
-        axes[HEADS] = [shard, shard, shard, along(mask, -3, query.shape[1]), Shard(0), WHOLE, Shard(0)]
+        axes[HEADS] = dict.fromkeys(("query", "key", "value"), Shard(HEADS))
+        axes[HEADS] |= {"mask": along(mask, -3, query.shape[1]), "sinks": Shard(0), "head_values": Shard(0)}
     return axes
+
+
+def in_order(placements: dict[str, Placement], names: Sequence[str]) -> list[Placement]:
+    return [placements.get(name, WHOLE) for name in names]
 
 
 @rule(torch.ops.tir_kernels.attention.default)
 def attention_ways(*arguments: Any) -> list[Way]:
-    ways: list[Way] = [([WHOLE] * 3, given(arguments, []))]
-    return ways + [([Shard(axis)] * 3, given(arguments, own)) for axis, own in attention_axes(arguments).items()]
+    """The output, the LSE and the statistics are placed alike."""
+    problem, _ = Problem.split(arguments)
+    ways: list[Way] = [([WHOLE, WHOLE, WHOLE], given(arguments, []))]
+    for axis, placements in attention_axes(problem).items():
+        shard = Shard(axis)
+        ways.append(([shard, shard, shard], given(arguments, in_order(placements, Problem._fields))))
+    return ways
 
 
 @rule(torch.ops.tir_kernels.attention_backward.default)
 def attention_backward_ways(*arguments: Any) -> list[Way]:
-    """The last arguments are out, lse, stats, the two gradients, which gradients are wanted, and determinism."""
-    problem, rest = arguments[:-7], arguments[-7:]
-    ways: list[Way] = [([WHOLE] * 5, given(arguments, []))]
-    for axis, own in attention_axes(arguments).items():
-        sums = [Partial() if place == WHOLE else place for place in own[:5]]
-        outputs: Placements = [place if wanted else WHOLE for place, wanted in zip(sums, rest[-2], strict=True)]
-        ways.append((outputs, given(problem, own) + given(rest, [Shard(axis)] * 5)))
+    """The gradient of a tensor that every rank holds whole is a sum over the ranks."""
+    problem, request = parse(arguments)
+    ways: list[Way] = [([WHOLE for _ in Gradients._fields], given(arguments, []))]
+    for axis, placements in attention_axes(problem).items():
+        sums = [Partial() if place == WHOLE else place for place in in_order(placements, Gradients._fields)]
+        outputs: Placements = [place if wanted else WHOLE for place, wanted in zip(sums, request.wanted, strict=True)]
+        inputs = in_order(placements, Problem._fields) + [Shard(axis) for _ in request]
+        ways.append((outputs, given(arguments, inputs)))
     return ways
 
 

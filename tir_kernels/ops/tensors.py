@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tir_kernels.ops.checks import FLOATS
+from tir_kernels.runtime.plans import logged, scratch
 
 VECTOR = 16  # bytes
 LINE = 128  # bytes: rows that start at a multiple of this cost L2 the least
@@ -25,7 +26,8 @@ def has_dense_rows(x: Tensor) -> bool:
 
 def unique(x: Tensor) -> Tensor:
     """x without the repeats along its leading dimensions of stride 0."""
-    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in x.stride()[:-1])]
+    strides = x.stride()[:-1]
+    return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)] if 0 in strides else x
 
 
 def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -35,12 +37,29 @@ def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return x
     source, length = unique(x), x.shape[-1]
     vector, line = VECTOR // dtype.itemsize, LINE // dtype.itemsize
-    pitch = length + -length % (line if length > 8 * line else vector)
-    copy = source.new_empty((*source.shape[:-1], pitch), dtype=dtype)[..., : length + -length % vector]
-    copy[..., :length] = source
-    if copy.shape[-1] > length:
-        copy[..., length:] = 0
-    return copy.expand(*x.shape[:-1], -1)
+    padded = length + -length % vector
+    pitch = length + -length % line if length > 8 * line else padded
+    copy = scratch(source.new_empty((*source.shape[:-1], pitch), dtype=dtype))
+    if pitch > padded:
+        copy = copy[..., :padded]
+    copy_padded(copy, source)
+    return copy if source is x else copy.expand(*x.shape[:-1], -1)
+
+
+@logged
+def copy_padded(target: Tensor, source: Tensor) -> None:
+    """Rows of the target that are longer than the source's end in zeros."""
+    length, padding = source.shape[-1], target.shape[-1] - source.shape[-1]
+    if padding:
+        target.narrow(-1, length, padding).zero_()
+        target = target.narrow(-1, 0, length)
+    target.copy_(source)
+
+
+@logged
+def fill(target: Tensor, value: float) -> None:
+    """As `Tensor.fill_`, in a way that plans repeat."""
+    target.fill_(value)
 
 
 def autocast_dtype(x: object) -> torch.dtype | None:
@@ -52,7 +71,7 @@ def autocast_dtype(x: object) -> torch.dtype | None:
 
 def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """What is not a floating tensor is left for the checks to name."""
-    return x.to(dtype) if dtype and isinstance(x, Tensor) and x.dtype in FLOATS else x
+    return x.to(dtype) if dtype and isinstance(x, Tensor) and x.dtype in FLOATS and x.dtype != dtype else x
 
 
 def one_pass(x: Tensor) -> bool:

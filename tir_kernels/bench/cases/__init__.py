@@ -2,19 +2,23 @@
 
 from tir_kernels.bench.cases.attention import AttentionCase, DecodeCase
 from tir_kernels.bench.cases.contest import Calls, Case, Contest
+from tir_kernels.bench.cases.eager import AttentionChainCase, LinearChainCase, TrainingStepCase
 from tir_kernels.bench.cases.products import LinearCase, MatmulCase
 from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
 
 __all__ = [
     "AttentionCase",
+    "AttentionChainCase",
     "Calls",
     "Case",
     "Contest",
     "DecodeCase",
     "LayerCase",
     "LinearCase",
+    "LinearChainCase",
     "MatmulCase",
     "QuantizedCase",
     "RepackCase",
+    "TrainingStepCase",
     "WeightFormat",
 ]

@@ -1,55 +1,102 @@
 """The operator for attention's gradients: of the query, the key, the value, the mask and the sinks."""
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from tir_kernels import runtime
+from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
-from tir_kernels.ops.tensors import in_vectors
+from tir_kernels.ops.tensors import fill, in_vectors
 from tir_kernels.runtime.choice.fitting import cover
+from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import CPU, AttentionBackward, QueryGradient, RowStatistics
 from tir_kernels.specs.attention import DELTA, ROW_FACTS, SUM_TILE
 
 backward_spec = cache(AttentionBackward)
-EXTRA = "Tensor out, Tensor lse, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] wanted, bool deterministic"
-FIELDS = len(Problem._fields)
+# The arguments after a `Problem`, in the order of `Request`.
+REQUEST_SCHEMA = (
+    "Tensor out, Tensor lse, Tensor stats, Tensor grad_out, Tensor? grad_lse, bool[] wanted, bool deterministic"
+)
+
+
+class Gradients(NamedTuple):
+    """Something for each of the leading fields of `Problem`, which are those that have gradients."""
+
+    query: Any
+    key: Any
+    value: Any
+    mask: Any
+    sinks: Any
+
+
+class Request(NamedTuple):
+    """The forward pass's outputs, their gradients, and what is asked of the backward pass."""
+
+    out: Tensor
+    lse: Tensor
+    stats: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    wanted: Gradients  # a bool for each
+    deterministic: bool
+
+
+def parse(arguments: Sequence[Any]) -> tuple[Problem, Request]:
+    problem, (*tensors, wanted, deterministic) = Problem.split(arguments)
+    return problem, Request._make((*tensors, Gradients._make(wanted), deterministic))
 
 
 def allocate(*arguments: Any) -> tuple[Tensor, ...]:
     """A gradient that is not wanted is empty."""
+    problem, request = parse(arguments)
 
-    def like(n: int, x: Tensor) -> Tensor:
-        return empty_like_heads(x, x.shape[3]) if n < 3 else x.new_empty(x.shape)
+    def gradient(name: str) -> Tensor:
+        x = getattr(problem, name)
+        if not getattr(request.wanted, name):
+            return problem.query.new_empty(0)
+        return x.new_empty(x.shape) if name in ("mask", "sinks") else empty_like_heads(x, x.shape[3])
 
-    pairs = enumerate(zip(arguments, arguments[-2], strict=False))
-    return tuple(like(n, x) if wanted else arguments[0].new_empty(0) for n, (x, wanted) in pairs)
+    return tuple(map(gradient, Gradients._fields))
 
 
 def compute(*arguments: Any) -> tuple[Tensor, ...]:
-    problem, grads = Problem(*arguments[:FIELDS]), allocate(*arguments)
-    out, lse, stats, grad_out, grad_lse, wanted, deterministic = arguments[FIELDS:]
+    problem, (out, lse, stats, grad_out, grad_lse, wanted, deterministic) = parse(arguments)
+    grads = Gradients._make(map(runtime.scratch, allocate(*arguments)))
     empty = problem.is_empty or not out.numel()
-    for grad in grads if empty or problem.layout == "varlen" else ():
-        grad.zero_()
+    if empty or problem.layout == "varlen":  # tokens outside every sequence belong to no thread block
+        for grad in filter(Tensor.numel, grads):
+            fill(grad, 0)
     if not out.numel():
-        return grads
+        return tuple(grads)
     kernels = Kernels(problem, out, stats, grad_out, grad_lse, empty)
     if not empty:
         names = "".join(name for name, wants in zip("qkv", wanted, strict=False) if wants)
         if names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU:
-            kernels.all_at_once(*grads[:3])
+            kernels.all_at_once(grads.query, grads.key, grads.value)
         else:
-            kernels.one_side_at_a_time(dict(zip("qkv", grads, strict=False)), names)
-        if wanted[3]:
-            kernels.mask(grads[3])
-    if wanted[4] and problem.sinks is not None:  # a sink is a key whose value is 0
-        shares = torch.where(lse.isneginf(), 0, (problem.sinks[:, None] - lse).exp() * kernels.facts[..., DELTA])
-        grads[4].copy_(-shares.sum((0, 2)))
-    return grads
+            kernels.one_side_at_a_time({"q": grads.query, "k": grads.key, "v": grads.value}, names)
+        if wanted.mask:
+            kernels.mask(grads.mask)
+    if wanted.sinks and problem.sinks is not None:
+        write_sinks_gradient(grads.sinks, problem.sinks, lse, kernels.facts)
+    return tuple(grads)
+
+
+@logged
+def write_sinks_gradient(grad: Tensor, sinks: Tensor, lse: Tensor, facts: Tensor) -> None:
+    """A sink is a key whose value is 0."""
+    shares = torch.where(lse.isneginf(), 0, (sinks[:, None] - lse).exp() * facts[..., DELTA])
+    grad.copy_(-shares.sum((0, 2)))
+
+
+@logged
+def write_sum(target: Tensor, terms: Tensor) -> None:
+    target.copy_(terms.sum_to_size(target.shape))
 
 
 class Kernels:
@@ -57,7 +104,8 @@ class Kernels:
         self, problem: Problem, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None, empty: bool
     ) -> None:
         self.problem, self.features, self.device = problem, problem.features(), out.device
-        self.facts, grad_out = stats.new_empty((*out.shape[:3], ROW_FACTS)), in_vectors(grad_out)
+        self.facts, grad_out = runtime.scratch(stats.new_empty((*out.shape[:3], ROW_FACTS))), in_vectors(grad_out)
+        stats = stats if stats.stride(-1) == 1 else stats.contiguous()
         grad_lse = stats.new_empty((*out.shape[:2], 0)) if grad_lse is None else grad_lse
         statistics = runtime.select(RowStatistics(self.features[0]), (), self.device)
         statistics.function(in_vectors(out), grad_out, grad_lse, stats, self.facts)
@@ -69,13 +117,15 @@ class Kernels:
     def all_at_once(self, dq: Tensor, dk: Tensor, dv: Tensor) -> None:
         """Five products a step. The order in which atomics add to dq varies from run to run."""
         (B, H, L, _), dtype, head_dim = dq.shape, *self.features[:2]
-        sums = self.facts.new_zeros((B, H, cover(L, SUM_TILE), SUM_TILE * head_dim))
+        sums = runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * head_dim)))
+        fill(sums, 0)
         self.select("qkv").function(*self.inputs, dk, dv, sums)
         runtime.select(QueryGradient(dtype), (), self.device).function(sums, self.problem.scale, dq)
 
     def one_side_at_a_time(self, grads: dict[str, Tensor], names: str) -> None:
         """Seven products a step for all three gradients, and no atomics."""
-        for side in filter(None, ("q" * ("q" in names), names.removeprefix("q"))):
+        query_side, key_side = "q" if "q" in names else "", names.removeprefix("q")
+        for side in filter(None, (query_side, key_side)):
             self.select(side).function(*self.inputs, *(grads[name] for name in side))
 
     def mask(self, grad: Tensor) -> None:
@@ -84,16 +134,31 @@ class Kernels:
         rows = L if L > 1 else min(queries, launcher.config.rows)
         cols = S if S > 1 else min(keys, launcher.config.cols)
         direct = grad.dtype == torch.float32 and (rows, cols) == (L, S)
-        sums = grad if direct else self.facts.new_empty((B, H, rows, cols))
+        sums = grad if direct else runtime.scratch(self.facts.new_empty((B, H, rows, cols)))
         launcher.function(*self.inputs, sums)
         if not direct:
-            grad.copy_(sums.sum_to_size(grad.shape))
+            write_sum(grad, sums)
 
 
 def refuse(ctx: Any, *grads: Tensor) -> NoReturn:
     raise RuntimeError("tir_kernels' attention has no double backward: its gradients cannot be differentiated again")
 
 
-RESULTS = ", ".join(["Tensor"] * 5)
-attention_backward = Operator(f"attention_backward({SCHEMA}, {EXTRA}) -> ({RESULTS})", compute, allocate)
-attention_backward.differentiate(lambda ctx, inputs, output: None, refuse)
+def batched(samples: int, is_batched: Sequence[bool], *arguments: Any) -> tuple[Tensor, ...] | None:
+    wanted = parse(arguments)[1].wanted
+    if wanted.mask or wanted.sinks:  # these are summed over the batch, which would mix the samples
+        return None
+    return as_one_batch(attention_backward, samples, is_batched, arguments)
+
+
+def flops(*arguments: Any) -> int:
+    """As PyTorch counts its fused attention: the scores again, then the gradients of the weights, q, k and v."""
+    problem, _ = Problem.split(arguments)
+    return 2 * problem.count_scores() * (3 * problem.query.shape[3] + 2 * problem.value.shape[3])
+
+
+RESULTS = ", ".join("Tensor" for _ in Gradients._fields)
+attention_backward = Operator(f"attention_backward({SCHEMA}, {REQUEST_SCHEMA}) -> ({RESULTS})", compute, allocate)
+attention_backward.differentiate(lambda ctx, inputs, outputs: None, refuse)
+attention_backward.batch(batched)
+attention_backward.count_flops(flops)

@@ -6,7 +6,17 @@ import torch
 from torch import Tensor
 
 from tir_kernels.ops import checks
-from tir_kernels.ops.attention.options import Layout, Options, Window, attend, check_heads, checked_mask, inputs
+from tir_kernels.ops.attention.options import (
+    Layout,
+    Options,
+    Window,
+    attend,
+    check_heads,
+    checked_mask,
+    corner_of,
+    inputs,
+    is_causal_bias,
+)
 from tir_kernels.ops.replay import replayed
 from tir_kernels.specs.attention import PAGE_ROWS
 
@@ -31,7 +41,7 @@ def attention(
 ) -> Result:
     """softmax(scale * query @ key^T + mask) @ value, for [B, H, L, D] queries and [B, Hkv, S, D] keys.
 
-    mask: broadcasts to [B, H, L, S]; bool (True attends) or additive.
+    mask: broadcasts to [B, H, L, S]; bool (True attends) or additive. One of PyTorch's CausalBias sets `causal`.
     causal: None, "top_left" (j <= i) or "bottom_right" (j <= i + S - L).
     window: (left, right) keys around that diagonal, inclusive; None is unbounded.
     softcap: c, for c * tanh(score / c) after the scale and before the mask.
@@ -43,14 +53,21 @@ def attention(
 
 
 def checked_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, return_lse: bool, *options: Any
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, return_lse: bool, *fields: Any
 ) -> Result:
+    """`fields` are those of `Options`, side by side so that `replayed` sees each."""
+    options = Options(*fields)
     query, key, value = inputs(NAMES, (query, key, value), "B, heads, length, D")
     checks.shape("key", key, key.shape[0] == query.shape[0], "have the query's batch size")
     check_heads(NAMES, query, key, value)
+    if mask is not None and is_causal_bias(type(mask)):
+        corner = corner_of("mask", mask, query.shape[2], key.shape[2])
+        if options.causal != corner and (options.causal is not None or options.window is not None):
+            raise ValueError(f"mask is a CausalBias, so beside causal or window, causal must be {corner!r}")
+        mask, options = None, options._replace(causal=corner)
     if mask is not None:
         mask = checked_mask("mask", mask, query, (*query.shape[:3], key.shape[2]))
-    out, lse = attend(query, key, value, mask, Options(*options))
+    out, lse = attend(query, key, value, mask, options)
     return (out, lse) if return_lse else out
 
 
@@ -76,6 +93,23 @@ def varlen_attention(
     Sequence n is tokens cu_seqlens[n] up to cu_seqlens[n + 1], in int32. No sequence may be longer than max_seqlen.
     Tokens outside every sequence get output 0.
     """
+    sequences = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    options = causal, window, softcap, sinks, dropout_p, scale
+    return replayed(checked_varlen_attention, query, key, value, *sequences, return_lse, *options)
+
+
+def checked_varlen_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    return_lse: bool,
+    *fields: Any,
+) -> Result:
+    """`fields` are those of `Options`."""
     query, key, value = inputs(NAMES, (query, key, value), "tokens, heads, D")
     check_heads(NAMES, query, key, value)
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
@@ -86,8 +120,8 @@ def varlen_attention(
     max_seqlen_k = checks.natural("max_seqlen_k", max_seqlen_k)
     longest = min(max_seqlen_q, query.shape[0]), min(max_seqlen_k, key.shape[0])
     query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
-    options = Options(causal, window, softcap, sinks, dropout_p, scale)
-    out, lse = attend(query, key, value, None, options, Layout(cu_seqlens_q, cu_seqlens_k, "varlen", *longest))
+    layout = Layout(cu_seqlens_q, cu_seqlens_k, "varlen", *longest)
+    out, lse = attend(query, key, value, None, Options(*fields), layout)
     out = out.squeeze(0).transpose(0, 1)
     return (out, lse.squeeze(0)) if return_lse else out
 
@@ -115,9 +149,17 @@ def kvcache_attention(
 
 
 def checked_kvcache_attention(
-    query: Tensor, key_cache: Tensor, value_cache: Tensor, cache_seqlens: Tensor, *options: Any
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    cache_seqlens: Tensor,
+    block_table: Tensor | None,
+    window: Window | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+    scale: float | None,
+    return_lse: bool,
 ) -> Result:
-    block_table, window, softcap, sinks, scale, return_lse = options
     query, key, value = inputs(CACHE_NAMES, (query, key_cache, value_cache), "batch or pages, heads, length, D")
     check_heads(CACHE_NAMES, query, key, value)
     checks.tensor("cache_seqlens", cache_seqlens, (torch.int32,), query)

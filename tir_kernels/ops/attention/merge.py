@@ -24,7 +24,7 @@ def compute(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     if out.numel():
         rows, name = (1, 1, lse.numel()), NAMES[parts.dtype]
         checks.lengths("the rows and the columns to merge", lse.numel(), out.shape[-1])
-        stats = torch.stack((lses, (lses != -math.inf).float()), -1).view(-1, *rows, 2)
+        stats = torch.stack((lses, (lses != -math.inf).float()), -1).contiguous().view(-1, *rows, 2)
         parts = parts.contiguous().view(len(parts), *rows, -1)
         launcher = runtime.select(Merge(name, name), (), out.device)
         launcher.function(parts, stats, 1.0, out.view(*rows, -1), lse.new_empty((1, 1, 0, 2)), lse.view(rows))
@@ -35,16 +35,44 @@ def save(ctx: Any, inputs: tuple[Tensor, Tensor], output: tuple[Tensor, Tensor])
     ctx.save_for_backward(*inputs)
 
 
-def backward(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
-    parts, lses = ctx.saved_tensors
+def shares(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """Each part's weight in the result, and the parts in float32. Both are 0 where a part had no keys."""
     empty = lses.isneginf()
     weights = torch.where(empty, 0, lses.masked_fill(empty.all(0), 0).softmax(0))
-    dots = (torch.where(empty[..., None], 0, parts).float() * grad_out).sum(-1)
-    return (weights[..., None] * grad_out).to(parts.dtype), weights * (dots - (weights * dots).sum(0) + grad_lse)
+    return weights, torch.where(empty[..., None], 0, parts).float()
+
+
+def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor, Tensor]:
+    parts, lses = ctx.saved_tensors
+    weights, values = shares(parts, lses)
+    grad_out = parts.new_zeros(parts.shape[1:]) if grad_out is None else grad_out
+    dots = (values * grad_out).sum(-1)
+    grad_lses = weights * (dots - (weights * dots).sum(0) + (0 if grad_lse is None else grad_lse))
+    return (weights[..., None] * grad_out).to(parts.dtype), grad_lses
+
+
+def tangent(inputs: Sequence[Tensor], tangents: Sequence[Tensor | None]) -> tuple[Tensor, Tensor]:
+    parts, lses = inputs
+    tangent_parts, tangent_lses = (
+        torch.zeros_like(x) if t is None else t for x, t in zip(inputs, tangents, strict=True)
+    )
+    weights, values = shares(parts, lses)
+    empty = lses.isneginf()
+    tangent_parts, tangent_lses = tangent_parts.masked_fill(empty[..., None], 0), tangent_lses.masked_fill(empty, 0)
+    tangent_lse = (weights * tangent_lses).sum(0)
+    terms = tangent_parts + (tangent_lses - tangent_lse)[..., None] * values
+    return (weights[..., None] * terms).sum(0).to(parts.dtype), tangent_lse
+
+
+def batched(samples: int, is_batched: Sequence[bool], parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The samples become more rows."""
+    pairs = zip((parts, lses), is_batched, strict=True)
+    return merge(*((x if has_samples else x.expand(samples, *x.shape)).transpose(0, 1) for x, has_samples in pairs))
 
 
 merge = Operator("merge_attention", compute, allocate)
-merge.differentiate(save, backward)
+merge.differentiate(save, backward, tangent)
+merge.batch(batched)
 
 
 def merge_attention(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """The checks and conversions that attention's entry points share."""
 
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -67,10 +68,30 @@ def checked_mask(name: str, mask: Tensor, query: Tensor, scores: tuple[int, ...]
         mask = cast(mask, autocast_dtype(query))
     checks.tensor(name, mask, (torch.bool, query.dtype, torch.float32), query)
     checks.broadcasts(name, mask, scores)
-    return mask[(None,) * (len(scores) - mask.ndim)]
+    return mask if mask.ndim == len(scores) else mask[(None,) * (len(scores) - mask.ndim)]
+
+
+def is_causal_bias(kind: type) -> bool:
+    """Whether this is the class of PyTorch's `causal_lower_right` and `causal_upper_left`, which is slow to import."""
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and issubclass(kind, module.CausalBias)
+
+
+is_causal_bias._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch.compile runs it, and does not trace it
+
+
+def corner_of(name: str, bias: Any, queries: int, keys: int) -> str:
+    """The `causal` option that a CausalBias stands for. Its memory holds nothing."""
+    if bias.variant.name == "UPPER_LEFT":
+        return "top_left"
+    if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
+        sizes = f"{bias.seq_len_q} queries and {bias.seq_len_kv} keys"
+        raise ValueError(f"{name} is a CausalBias for {sizes}; it must be for {queries} and {keys}")
+    return "bottom_right"
 
 
 def band(causal: str | None, window: Any) -> tuple[int, int, bool]:
+    """The fields `before`, `after` and `bottom_right` of a `Problem`."""
     checks.choice("causal", causal, (None, "top_left", "bottom_right"))
     before = after = UNBOUNDED
     if window is not None:
@@ -86,7 +107,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, for checked tensors of four dimensions."""
     causal, window, softcap, sinks, dropout_p, scale, formula, head_values = options
-    limits, seed = band(causal, window), None
+    (before, after, bottom_right), seed = band(causal, window), None
     if scale is None:
         scale = query.shape[-1] ** -0.5
     else:
@@ -110,7 +131,10 @@ def attend(
             from tir_kernels.ops.sharding import seed_beside
 
             seed = seed_beside(seed, query)
-    where = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
-    numbers = float(scale), *limits, float(softcap or 0), float(dropout_p), formula
-    training = needs_gradient(query, key, value, mask, sinks)
-    return attention(query, key, value, mask, sinks, seed, head_values, *where, *numbers, training)[:2]
+    layout = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
+    softcap, keep_stats = float(softcap or 0), needs_gradient(query, key, value, mask, sinks)
+    tensors = query, key, value, mask, sinks, seed, head_values
+    out, lse, _ = attention(
+        *tensors, *layout, float(scale), before, after, bottom_right, softcap, float(dropout_p), formula, keep_stats
+    )
+    return out, lse

@@ -1,5 +1,6 @@
 """One attention problem as the operators receive it, and as the kernels want it."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,6 @@ SCHEMA = (
     "Tensor? first, Tensor? second, str layout, SymInt longest_query, SymInt longest_key, float scale, "
     "SymInt before, SymInt after, bool bottom_right, float softcap, float dropout_p, str? formula"
 )
-TENSORS = 9
 
 
 class Problem(NamedTuple):
@@ -44,6 +44,11 @@ class Problem(NamedTuple):
     dropout_p: float
     formula: str | None
 
+    @classmethod
+    def split(cls, arguments: Sequence[Any]) -> tuple["Problem", Sequence[Any]]:
+        """The problem that an operator's arguments begin with, and the arguments after it."""
+        return cls._make(arguments[: len(cls._fields)]), arguments[len(cls._fields) :]
+
     @property
     def sizes(self) -> tuple[int, ...]:
         """What the choice of a kernel goes by: B, H, Hkv, L and S."""
@@ -58,6 +63,15 @@ class Problem(NamedTuple):
     @property
     def mask_by_row(self) -> bool:
         return self.mask is not None and self.key.shape[2] > 1 and (self.mask.shape[3] == 1 or self.mask.stride(3) == 0)
+
+    def count_scores(self) -> int:
+        """Over all heads, hidden ones included, as PyTorch counts them. It reads lengths that are on the device."""
+        batches, heads, _, queries, keys = self.sizes
+        if self.first is None or type(self.first) is not Tensor or self.first.is_meta:  # no lengths to read
+            return batches * heads * queries * keys
+        if self.second is not None and self.layout == "varlen":
+            return heads * int((self.first.diff().long() * self.second.diff()).sum())
+        return heads * queries * int(self.first.clamp(0, keys).sum())
 
     @property
     def unit(self) -> float:
@@ -88,6 +102,9 @@ class Problem(NamedTuple):
             kept = 1 - self.dropout_p
             arguments += [self.seed, min(round(self.dropout_p * 2**32), 2**32 - 1), 1 / kept if kept else 0.0]
         return arguments
+
+
+FIRST_SCALAR = Problem._fields.index("layout")  # the fields before it are tensors
 
 
 def empty_like_heads(x: Tensor, width: int, by_token: bool = False) -> Tensor:
