@@ -2,6 +2,9 @@ import functools
 
 import pytest
 import torch
+from torch.utils._device import _device_constructors
+
+_device_constructors()  # a default device lists its functions once, and must find PyTorch's own, not the poisoning ones
 
 
 @pytest.fixture(autouse=True)

@@ -31,6 +31,9 @@ def nested_attention(query: Any, key: Any, value: Any, enable_gqa: bool, **optio
             )
     query, key, value = (by_token(x) for x in (query, key, value))
     q, k, v = packed(query), packed(key), packed(value)
+    share_offsets = key.layout == torch.jagged and key.offsets() is value.offsets()
+    if not (share_offsets or torch.compiler.is_compiling() or torch.equal(k.offsets, v.offsets)):
+        raise ValueError("value has other lengths than key; it must have one row for each key")
     if not enable_gqa and k.tokens.shape[1] not in (1, q.tokens.shape[1]):
         raise ValueError(f"key has {k.tokens.shape[1]} heads; without enable_gqa it must have the query's, or 1")
     out: Any = varlen_attention(q.tokens, k.tokens, v.tokens, q.offsets, k.offsets, q.longest, k.longest, **options)
