@@ -28,7 +28,7 @@ def language_model():
 
 
 def names_of(kind, model):
-    return {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, kind)}
+    return {name for name, module in model.named_modules(remove_duplicate=False) if type(module) is kind}
 
 
 def test_layers_are_replaced_in_place_with_the_given_options():

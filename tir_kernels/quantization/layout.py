@@ -3,7 +3,8 @@
 `specs.packing.locate` only reorders the digits of n and k, so it is one permutation of a view, with no index tensor.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,9 +31,20 @@ class Packed(NamedTuple):
     bits: int
     group_size: int | None
 
+    def tensors(self) -> dict[str, Any]:
+        """Those of `TENSORS` that this weight has."""
+        return {name: getattr(self, name) for name in TENSORS if getattr(self, name) is not None}
+
+    def map(self, function: Callable[[Any], Any]) -> "Packed":
+        return self._replace(**{name: function(tensor) for name, tensor in self.tensors().items()})
+
     def to(self, device: torch.device | str | int, copy: bool = False) -> "Packed":
-        held = {name: tensor for name in TENSORS if (tensor := getattr(self, name)) is not None}
-        return self._replace(**{name: tensor.to(device, copy=copy) for name, tensor in held.items()})
+        return self.map(lambda tensor: tensor.to(device, copy=copy))
+
+
+def is_distributed(tensor: object) -> bool:
+    """Whether it is a DTensor. Importing that class would slow the start of every program."""
+    return hasattr(tensor, "device_mesh")
 
 
 def blank(
@@ -72,7 +84,8 @@ def pack(plain: Plain) -> Packed:
 
 
 def unpack(packed: Packed) -> Plain:
-    """The result may hold views of `packed`."""
+    """The result may hold views of `packed`. A sharded weight is gathered, so all its ranks must make this call."""
+    packed = packed.map(lambda tensor: tensor.full_tensor() if is_distributed(tensor) else tensor)
     outputs = slice(packed.out_features)
     digits = _reorder(split_fields(packed.words, packed.bits), _STORED, _PLAIN, packed)
     codes = digits.flatten(_PLAIN.index("k_tile")).flatten(0, -2)[outputs, : packed.in_features]

@@ -1,21 +1,19 @@
 """Swapping a model's linear layers for quantized ones."""
 
-import warnings
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 
-from tir_kernels.quantization.module import QuantLinear
-from tir_kernels.quantization.rounding import check_options
+from tir_kernels.quantization.linears import is_conv1d, is_linear, matrix_of
+from tir_kernels.quantization.module import Model, QuantLinear
+from tir_kernels.quantization.report import report
+from tir_kernels.quantization.rounding import check_options, round_to_nearest
+from tir_kernels.quantization.selection import HEAD, Left, choose_layers, read_skip, warn_of_surprises
+from tir_kernels.quantization.state import KEYS, read_state, write_state
 from tir_kernels.quantization.weight import QuantizedWeight, quantize
-
-Model = TypeVar("Model", bound=nn.Module)
-
-# These hand their children's weights to fused operators, and never call the children.
-_FUSED_PARENTS = tuple(
-    getattr(nn, name) for name in ("MultiheadAttention", "LinearCrossEntropyLoss") if hasattr(nn, name)
-)
 
 
 def quantize_model(
@@ -24,13 +22,9 @@ def quantize_model(
     bits: int = 4,
     group_size: int | None = 128,
     symmetric: bool = True,
-    skip: Iterable[str] = ("lm_head",),
+    skip: Iterable[str] = (HEAD,),
 ) -> Model:
-    """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, in place.
-
-    An entry of `skip` is one or more whole parts of a dotted name, such as "lm_head" or "layers.0", and spares that
-    module with all inside it. The other options are those of `quantize`. After an error the model is unchanged.
-    """
+    """`tk.quantize_model`, less what that tells transformers."""
     check_options(bits, group_size, symmetric)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
@@ -38,67 +32,66 @@ def quantize_model(
         raise TypeError(
             "model is itself a linear layer, which cannot be replaced in place: use QuantLinear.from_linear"
         )
+    skip = read_skip(skip)
+    chosen, left = choose_layers(model, skip)
+    warn_of_surprises(model, skip, left)
 
-    weights: dict[tuple[int, bool], QuantizedWeight] = {}  # tied weights stay one
+    weights: dict[tuple[int, bool], tuple[QuantizedWeight, WeakSet[QuantLinear]]] = {}  # tied weights stay one
     replacements = []
-    for layer, names in _choose_layers(model, _read_skip(skip)).items():
-        transposed = is_conv1d(layer)
-        key = id(layer.weight), transposed
+    for layer, names in chosen.items():
+        key = id(layer.weight), is_conv1d(layer)
         try:
             if key not in weights:
-                matrix = layer.weight.T if transposed else layer.weight
-                weights[key] = quantize(matrix, bits=bits, group_size=group_size, symmetric=symmetric)
+                matrix = matrix_of(layer, layer.weight)
+                weights[key] = quantize(matrix, bits=bits, group_size=group_size, symmetric=symmetric), WeakSet()
         except (TypeError, ValueError) as error:
             raise type(error)(f"{names[0]}.{error}") from None
-        replacement = QuantLinear._sharing(weights[key], layer.bias).train(layer.training)
+        weight, tied = weights[key]
+        replacement = QuantLinear._sharing(weight, layer.bias).train(layer.training)
+        replacement._tied, replacement._was_conv1d = tied, is_conv1d(layer)
+        tied.add(replacement)
+        if not (type(layer) is nn.Linear or is_conv1d(layer)):
+            replacement.register_load_state_dict_pre_hook(partial(take_float_state, symmetric))
         replacements += [(name, replacement) for name in names]
 
     for name, replacement in replacements:
         model.set_submodule(name, replacement)
+        if name.endswith(".base_layer"):
+            untranspose_adapters(model.get_submodule(name.removesuffix(".base_layer")))
+    for layer, why in left.items():
+        if why in (Left.HEAD, Left.ROUTER, Left.ADAPTER, Left.FLOAT32, Left.SKIPPED):
+            layer.register_load_state_dict_pre_hook(take_quantized_state)
+    report(model, left)
     return model
 
 
-def _read_skip(skip: Iterable[str]) -> list[str]:
-    names = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    if not all(isinstance(name, str) for name in names):
-        raise TypeError(f"skip is {skip!r}; it must hold names of modules")
-    return names
+def untranspose_adapters(wrapper: nn.Module) -> None:
+    """PEFT notes that a Conv1D's weight is [K, N], and merges by that. A `QuantLinear`'s is always [N, K]."""
+    module: Any
+    for module in wrapper.modules():
+        if vars(module).get("fan_in_fan_out"):
+            module.fan_in_fan_out = False
 
 
-def _choose_layers(model: nn.Module, skip: list[str]) -> dict[Any, list[str]]:
-    """The layers to replace, each with all its names. One that is spared under any name is spared."""
-
-    def spared(name: str) -> bool:
-        parent = model.get_submodule(name.rpartition(".")[0])
-        return isinstance(parent, _FUSED_PARENTS) or any(f".{entry}." in f".{name}." for entry in skip)
-
-    layers: dict[nn.Module, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        if is_linear(module):
-            layers.setdefault(module, []).append(name)
-    wanted = {layer: names for layer, names in layers.items() if not any(map(spared, names))}
-    if customized := [names[0] for layer, names in wanted.items() if _is_customized(layer)]:
-        warnings.warn(
-            f"not quantized, as a subclass, a hook or a special weight would be lost: {', '.join(customized)}",
-            stacklevel=3,
-        )
-    return {layer: names for layer, names in wanted.items() if not _is_customized(layer)}
+# Release 0.1.0 chose layers by their names and exact classes. These two hooks let a state that it saved load into the
+# same model quantized today, where the choice differs.
 
 
-def is_conv1d(module: nn.Module) -> bool:
-    """GPT-2's linear layer, whose weight is [K, N]."""
-    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+def take_quantized_state(layer: Any, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
+    """A head or a router that is quantized in the state becomes so in the model."""
+    if not is_linear(layer) or not all(prefix + key in state for key in KEYS):
+        return
+    weight = QuantizedWeight._from_plain(read_state({key: state.pop(prefix + key) for key in KEYS}))
+    if weight.shape != (shape := matrix_of(layer, layer.weight).shape):
+        raise ValueError(f"{prefix}shape is {list(weight.shape)} in the state and {list(shape)} in the layer")
+    if not metadata.get("assign_to_params_buffers"):
+        weight = QuantizedWeight(weight._packed.to(layer.weight.device), layer.weight.dtype)
+    state.pop(f"{prefix}weight", None)
+    QuantLinear._convert(layer, weight)
 
 
-def is_linear(module: nn.Module) -> bool:
-    return isinstance(module, nn.Linear) or is_conv1d(module)
-
-
-def _is_customized(layer: nn.Module) -> bool:
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    return (
-        not (type(layer) is nn.Linear or is_conv1d(layer))
-        or type(layer.weight) is not nn.Parameter
-        or "forward" in vars(layer)
-        or any(hooks)
-    )
+def take_float_state(symmetric: bool, layer: QuantLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """The weight of a subclass of nn.Linear, which that release left, is quantized as it arrives."""
+    if f"{prefix}weight" in state and f"{prefix}codes" not in state:
+        plain = round_to_nearest(state.pop(f"{prefix}weight"), layer.bits, layer.group_size, symmetric)
+        state.update({prefix + key: tensor for key, tensor in write_state(plain).items()})

@@ -1,26 +1,32 @@
 """nn.Linear with a quantized weight."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from tir_kernels.ops.replay import replayed
 from tir_kernels.quantization.checks import FLOATS, check_scheme, check_tensor
-from tir_kernels.quantization.layout import TENSORS, Packed, blank, pack, unpack
-from tir_kernels.quantization.state import KEYS, check_version, read_state, write_state
-from tir_kernels.quantization.weight import QuantizedWeight, checked_linear, quantize
+from tir_kernels.quantization.layout import TENSORS, Packed, blank, is_distributed, pack, unpack
+from tir_kernels.quantization.state import KEYS, check_version, is_marker, read_state, write_state
+from tir_kernels.quantization.tensor import LayerWeight
+from tir_kernels.quantization.weight import QuantizedWeight, layer_product, quantize
+
+Model = TypeVar("Model", bound=nn.Module)
 
 
-class QuantLinear(nn.Module):
+class QuantLinear(nn.Linear):
     """A linear layer with a frozen quantized weight and an ordinary bias.
 
     The constructor gives a layer of zeros, to load a state into. See also `from_linear` and `from_weight`.
+    It is an nn.Linear so that PEFT and PyTorch's tensor parallelism take it for one.
     """
 
-    bias: nn.Parameter | None
+    bias: nn.Parameter | None  # type: ignore[assignment]
+    _words: Tensor
+    _was_conv1d = False  # so that it can become one again
+    _tied: Collection["QuantLinear"] = ()  # the layers that `quantize_model` gave the same tensors
 
     def __init__(
         self,
@@ -33,7 +39,7 @@ class QuantLinear(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # nn.Linear's would make a float weight
         check_scheme(bits, group_size)
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 0:
@@ -73,25 +79,70 @@ class QuantLinear(nn.Module):
         layer.bias = bias
         return layer
 
+    @classmethod
+    def _convert(cls, linear: Any, weight: QuantizedWeight) -> None:
+        """Makes a linear layer one of ours where it stands, for when its parent is unknown or it has hooks to keep."""
+        linear._was_conv1d = not isinstance(linear, nn.Linear)
+        del linear.weight
+        linear.__class__ = cls
+        linear._hold(weight)
+
     def _hold(self, weight: QuantizedWeight) -> None:
         packed = weight._packed
         self.out_features, self.in_features = packed.out_features, packed.in_features
         self.bits, self.group_size, self._dtype = packed.bits, packed.group_size, weight.dtype
-        for name in TENSORS:  # buffers, so that they move with the model; the state dict has their plain form instead
-            self.register_buffer(f"_{name}", getattr(packed, name), persistent=False)
-
-    @property
-    def weight(self) -> QuantizedWeight:
-        """The weight, sharing the layer's memory."""
-        return QuantizedWeight(Packed(*self._fields()), self._dtype)
+        # Buffers, so that they move with the model and no optimizer sees them. The state dict has their plain form.
+        for name in TENSORS:
+            if f"_{name}" in self._parameters:  # see `shardable`
+                self._parameters[f"_{name}"] = nn.Parameter(getattr(packed, name), requires_grad=False)
+            else:
+                self.register_buffer(f"_{name}", getattr(packed, name), persistent=False)
 
     def _fields(self) -> tuple[Any, ...]:
         held = self._buffers  # Module.__getattr__ is slow, and this is read on every call
-        tensors = held["_words"], held["_scales"], held["_zeros"], held["_permutation"]
+        words = held["_words"] if "_words" in held else self._parameters["_words"]
+        tensors = words, held["_scales"], held["_zeros"], held["_permutation"]
         return *tensors, self.out_features, self.in_features, self.bits, self.group_size
 
+    def _quantized(self) -> QuantizedWeight:
+        packed = Packed(*self._fields())
+        offloaded = packed.words.is_meta and not packed.scales.is_meta  # accelerate takes away only the codes
+        return QuantizedWeight(packed.to("meta") if offloaded else packed, self._dtype)
+
+    @property
+    def weight(self) -> QuantizedWeight:  # type: ignore[override]
+        """The weight, sharing the layer's memory. It is a tensor too, except under torch.compile."""
+        if torch.compiler.is_compiling():
+            return self._quantized()
+        return LayerWeight(self._quantized(), self._overwrite)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif not (isinstance(value, QuantizedWeight) and value._packed.words is self._words):  # PEFT puts it back
+            raise AttributeError("a QuantLinear's weight cannot be replaced: replace the layer, or load a state")
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and is_distributed(param):  # how PyTorch's RowwiseParallel shards a linear layer
+            self._shard(param)
+        else:
+            super().register_parameter(name, param)
+
+    def _shard(self, like: Any) -> None:
+        """Keeps only this rank's part of the weight, where `like` is a DTensor laid out as the [N, K] matrix."""
+        from tir_kernels.quantization.sharding import shard
+
+        self._hold(QuantizedWeight(shard(Packed(*self._fields()), like.device_mesh, like.placements), self._dtype))
+
     def forward(self, input: Tensor) -> Tensor:
-        return replayed(checked_linear, input, self.bias, None, *self._fields())
+        fields = self._fields()
+        if is_distributed(fields[0]):
+            from tir_kernels.quantization.sharding import shard_for
+
+            if (sharded := shard_for(input, Packed(*fields))) is not None:
+                self._hold(QuantizedWeight(sharded, self._dtype))
+                fields = sharded
+        return layer_product(input, self.bias, self._dtype, *fields)
 
     def extra_repr(self) -> str:
         return (
@@ -101,20 +152,23 @@ class QuantLinear(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast reaches the bias and the dtype that the weight reports. Codes and scales only change device."""
-        weight = self.weight
+        fields = self._fields()
 
         def spare_weight(tensor: Tensor) -> Tensor:
             result = fn(tensor)
-            recast = result.dtype != tensor.dtype and any(tensor is held for held in weight._packed)
+            recast = result.dtype != tensor.dtype and any(tensor is held for held in fields)
             return tensor.to(result.device) if recast else result
 
         super()._apply(spare_weight, recurse)
-        self._dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
+        self._dtype = fn(torch.empty(0, dtype=self._dtype, device=fields[0].device)).dtype
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: tensor for key, tensor in write_state(unpack(self.weight._packed)).items()})
+        destination.update(
+            {prefix + key: tensor for key, tensor in write_state(unpack(self._quantized()._packed)).items()}
+        )
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.pop(f"{prefix}_words", None)  # which is there if it is a parameter
 
     def _load_from_state_dict(
         self,
@@ -131,7 +185,10 @@ class QuantLinear(nn.Module):
         )
         state = {key: state_dict[prefix + key] for key in KEYS if prefix + key in state_dict}
         ours = {prefix + key for key in state}
+        if is_marker(state_dict.get(f"{prefix}weight")):
+            ours.add(f"{prefix}weight")
         unexpected_keys[:] = [key for key in unexpected_keys if key not in ours]
+        missing_keys[:] = [key for key in missing_keys if key != f"{prefix}_words"]
         missing_keys.extend(prefix + key for key in KEYS if key not in state)
         try:
             if len(state) == len(KEYS):
@@ -142,7 +199,7 @@ class QuantLinear(nn.Module):
             error_msgs.append(f"{prefix}{error}")
 
     def _load(self, state: Mapping[str, Tensor], assign: bool) -> None:
-        plain, old = read_state(state), self.weight
+        plain, old = read_state(state), self._quantized()
         for name, saved, own in (
             ("shape", list(plain.codes.shape), list(old.shape)),
             ("bits", plain.bits, old.bits),
@@ -154,19 +211,47 @@ class QuantLinear(nn.Module):
             return self._hold(QuantizedWeight._from_plain(plain))
         if old.device.type == "meta" and not plain.codes.is_meta:
             warnings.warn("loading into a QuantLinear on the meta device does nothing: pass assign=True", stacklevel=2)
+        self._overwrite(pack(plain))
 
-        new = pack(plain).to(old.device)
-        for name in TENSORS:
-            held, loaded = getattr(old._packed, name), getattr(new, name)
-            in_place = held is not None and loaded is not None and held.dtype == loaded.dtype
-            # A captured CUDA graph keeps the old addresses.
-            self._buffers[f"_{name}"] = held.copy_(loaded) if in_place else loaded
+    def _overwrite(self, new: Packed) -> None:
+        """Gives this layer, and those tied to it, another weight of the same shape."""
+        old = Packed(*self._fields())
+        if is_distributed(old.words):
+            from tir_kernels.quantization.sharding import distribute_like
+
+            new = distribute_like(new, old)
+        new = new.to(old.words.device)
+        if kind_of(new) == kind_of(old):  # in place, since a captured CUDA graph keeps the old addresses
+            for name, tensor in old.tensors().items():
+                tensor.copy_(getattr(new, name))
+            return
+        # No old tensor is written: whoever else holds them would be left with parts of two weights.
+        for layer in [self, *self._tied]:
+            if layer._words is old.words:  # a layer that was moved since is no longer tied
+                layer._hold(QuantizedWeight(new, layer._dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         # The weight pickles its plain form, which outlives the layout of the buffers.
-        others = {name: buffer for name, buffer in self._buffers.items() if name.removeprefix("_") not in TENSORS}
-        return {**super().__getstate__(), "_buffers": others, "weight": self.weight}
+        state = {name: value for name, value in super().__getstate__().items() if name != "_tied"}
+        for kind in ("_buffers", "_parameters"):
+            state[kind] = {name: tensor for name, tensor in state[kind].items() if name[1:] not in TENSORS}
+        return state | {"weight": self._quantized()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._hold(self.__dict__.pop("weight"))
+
+
+def kind_of(packed: Packed) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in packed.tensors().items()}
+
+
+def shardable(model: Model) -> Model:
+    """Lets FSDP2 shard the codes of the model's quantized layers. Call it before `fully_shard`.
+
+    FSDP2 shards only parameters, so the codes become frozen int32 parameters, in place of buffers.
+    """
+    for layer in model.modules():
+        if isinstance(layer, QuantLinear) and "_words" in layer._buffers:
+            layer._words = nn.Parameter(layer._words, requires_grad=False)
+    return model

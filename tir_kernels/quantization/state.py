@@ -33,6 +33,19 @@ def write_state(plain: Plain) -> dict[str, Tensor]:
     }
 
 
+def marker() -> Tensor:
+    """What a saved transformers model has as a quantized layer's `weight`, beside the keys of its state.
+
+    A loader that does not know the format would pass over those keys, find no weight and draw a random one. A weight
+    of the wrong shape stops it.
+    """
+    return torch.empty(0, dtype=torch.uint8)
+
+
+def is_marker(tensor: object) -> bool:
+    return isinstance(tensor, Tensor) and tensor.shape == (0,)
+
+
 def check_version(state: Mapping[str, Tensor]) -> None:
     if (version := _integer(state, "format_version")) != VERSION:
         raise ValueError(

@@ -6,11 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from tir_kernels.ops.checks import HALVES
 from tir_kernels.ops.quantized import packed_linear
 from tir_kernels.ops.replay import replayed
+from tir_kernels.ops.tensors import autocast_dtype
 from tir_kernels.quantization import checkpoints
-from tir_kernels.quantization.layout import Packed, pack, unpack
+from tir_kernels.quantization.layout import Packed, is_distributed, pack, unpack
 from tir_kernels.quantization.plain import Plain, dequantize, read_codes
 from tir_kernels.quantization.rounding import round_to_nearest
 from tir_kernels.quantization.state import read_state, write_state
@@ -118,9 +121,28 @@ class QuantizedWeight:
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # For modules that read a child's `.weight`: F.linear takes this one, and the fused paths of PyTorch's
-        # transformer layers stand aside for any argument that has this method.
-        return quantized_linear(*args, **(kwargs or {})) if func is F.linear else NotImplemented
+        """For modules that read a child's `.weight`: F.linear runs on the codes, and the rest on a dequantized copy.
+
+        The fused paths of PyTorch's transformer layers stand aside for any argument that has this method.
+        """
+        if func is F.linear:
+            return linear_with(*args, **(kwargs or {}))
+        if writes_in_place(func.__name__) and not (args and type(args[0]) is Tensor):
+            return NotImplemented
+        args, kwargs = tree_map_only(QuantizedWeight, lambda weight: weight.dequantize(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """What a tensor has, such as `T` or `reshape`, is read from a dequantized copy."""
+        if name.startswith("_") or writes_in_place(name) or not hasattr(Tensor, name):
+            raise AttributeError(f"a QuantizedWeight has no attribute {name!r}")
+        return getattr(self.dequantize(), name)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.dequantize()[index]
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.dequantize() @ other
 
     def __getstate__(self) -> dict[str, Any]:
         # A pickle may outlive the kernels' layout.
@@ -151,6 +173,41 @@ def quantized_linear(
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; it must be a QuantizedWeight, as `quantize` returns")
     return replayed(checked_linear, input, bias, activation, *weight._packed)
+
+
+def writes_in_place(name: str) -> bool:
+    """By PyTorch's convention for the names of functions, as in `add_`."""
+    return name.endswith("_") and not name.endswith("__")
+
+
+def linear_with(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """F.linear with a quantized weight."""
+    if not isinstance(weight, QuantizedWeight):  # then it is the input that is quantized
+        return F.linear(input.dequantize(), weight, bias)
+    return layer_product(input, bias, weight.dtype, *weight._packed)
+
+
+def layer_product(input: Tensor, bias: Tensor | None, dtype: torch.dtype, *packed: Any) -> Tensor:
+    """What a layer of this dtype computes. `packed` is the fields of a `Packed`.
+
+    The kernels multiply in 16 bits, yet a layer has to take float32: PEFT's `prepare_model_for_kbit_training` casts
+    the rest of a model to it. Such an input is rounded to 16 bits, and the result is float32 again.
+    """
+    if is_distributed(packed[0]):
+        from tir_kernels.quantization.sharding import sharded_product
+
+        return sharded_product(input, bias, dtype, Packed(*packed))
+    if not isinstance(input, Tensor) or input.dtype is not torch.float32 or autocast_dtype(input):
+        return replayed(checked_linear, input, bias, None, *packed)
+    half = product_dtype(dtype, Packed(*packed).scales.dtype)
+    return replayed(checked_linear, input.to(half), None if bias is None else bias.to(half), None, *packed).float()
+
+
+def product_dtype(layer: torch.dtype, scales: torch.dtype) -> torch.dtype:
+    """The 16 bits that a layer rounds a float32 input to. If it never had any: bfloat16, which cannot overflow."""
+    if layer in HALVES:
+        return layer
+    return scales if scales in HALVES else torch.bfloat16
 
 
 def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *packed: Any) -> Tensor:

@@ -1,25 +1,56 @@
 """Hugging Face transformers, which is imported only when one of these functions is called."""
 
 import os
+import sys
+from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
+from tir_kernels import quantization
+from tir_kernels.integrations.transformers.config import QuantizationConfig
+from tir_kernels.quantization.module import Model
+from tir_kernels.quantization.selection import HEAD, read_skip
+
 NAME = "tir_kernels"
 
 
 def register_transformers() -> None:
-    """Makes `attn_implementation="tir_kernels"` known to transformers."""
+    """Makes `attn_implementation="tir_kernels"`, and models that we quantized and saved, known to transformers."""
     if find_spec("transformers") is None:
         raise ModuleNotFoundError("transformers is not installed: pip install 'tir-kernels[transformers]'")
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    from tir_kernels.integrations.transformers import quantizer  # noqa: F401, as importing it registers it
     from tir_kernels.integrations.transformers.attention import attention_forward
     from tir_kernels.integrations.transformers.masks import make_mask
 
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)  # without this, padding would vanish silently
+
+
+def quantize_model(
+    model: Model,
+    *,
+    bits: int = 4,
+    group_size: int | None = 128,
+    symmetric: bool = True,
+    skip: Iterable[str] = (HEAD,),
+) -> Model:
+    """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, in place.
+
+    An entry of `skip` is one or more whole parts of a dotted name, such as "layers.0", or a glob. It spares that module
+    with all inside it; "lm_head" also spares an output head of another name. The other options are those of `quantize`.
+    After an error the model is unchanged.
+    """
+    skip = read_skip(skip)
+    quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, skip=skip)
+    if "transformers.modeling_utils" in sys.modules:  # or else it holds no transformers model
+        from tir_kernels.integrations.transformers.quantizer import adopt
+
+        adopt(model, QuantizationConfig(bits, group_size, symmetric, skip))
+    return model
 
 
 def load_quantized(
@@ -36,4 +67,4 @@ def load_quantized(
     register_transformers()
     from tir_kernels.integrations.transformers.loading import load
 
-    return load(path_or_hub_name, torch.device(device), dtype, revision, NAME)
+    return load(path_or_hub_name, torch.device(device), dtype, revision)

@@ -1,9 +1,11 @@
-"""A quantized checkpoint as a transformers model.
+"""`load_quantized`: a checkpoint of another quantizer, or a folder that we saved, as a transformers model.
 
-transformers does the loading, with its own renaming and tying. For each quantized weight it is given a stand-in, one
-number seen as a matrix. The layer in which a stand-in ends up is the one to replace, so no float weight ever exists.
+transformers does the loading, with its own renaming and tying. Our quantizer reads our own format for it. For a weight
+in another format it is given a stand-in, one number seen as a matrix. The layer in which a stand-in ends up is the one
+to replace, so no float weight ever exists.
 """
 
+import copy
 import os
 import re
 from pathlib import Path
@@ -12,13 +14,17 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.quantizers import AutoQuantizationConfig
 
+from tir_kernels.integrations.transformers import NAME
+from tir_kernels.integrations.transformers.config import QuantizationConfig
 from tir_kernels.integrations.transformers.families import has_its_own_attention
 from tir_kernels.integrations.transformers.files import Tensors, folder_of, read_json
+from tir_kernels.integrations.transformers.quantizer import adopt
 from tir_kernels.integrations.transformers.schemes import SAVED, Scheme, take_scheme
 from tir_kernels.ops.checks import HALVES
 from tir_kernels.quantization import QuantizedWeight, QuantLinear
-from tir_kernels.quantization.model import is_conv1d, is_linear
+from tir_kernels.quantization.linears import is_linear, matrix_of
 
 
 class Layer(NamedTuple):
@@ -27,43 +33,74 @@ class Layer(NamedTuple):
     bias: Tensor | None
 
 
-def load(
-    source: str | os.PathLike[str], device: torch.device, dtype: torch.dtype | None, revision: str | None, backend: str
-) -> Any:
+def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtype | None, revision: str | None) -> Any:
     if dtype is not None and dtype not in HALVES:
         raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, torch.bfloat16 or None")
     folder = folder_of(source, revision)
     settings = read_json(folder / "config.json")
-    scheme = take_scheme(folder, settings)
+    options = take_our_options(settings)
+    scheme = SAVED if options else take_scheme(folder, settings)
     kind, config = architecture(folder, settings)
     tensors = Tensors(folder)
-    layers = read_layers(folder, scheme, tensors, device)
-    dtype = dtype or next((x for x in (config.dtype, layers[0].weight.dtype) if x in HALVES), torch.float16)
+    names = layer_names(folder, scheme, tensors)
+    if scheme is SAVED:
+        first = read_layer(folder, scheme, tensors, names[0], device).weight
+        layers, config.quantization_config = [], options or options_of(first)  # release 0.1.0 saved no options
+    else:
+        layers = [read_layer(folder, scheme, tensors, name, device) for name in names]
+        first = layers[0].weight
+    dtype = dtype or next((x for x in (config.dtype, first.dtype) if x in HALVES), torch.float16)
 
-    ours = {f"{layer.name}.{part}" for layer in layers for part in (*scheme.required, *scheme.optional, "bias")}
-    state = {name: tensors[name] for name in tensors if name not in ours}
-    with torch.device("meta"):
-        modules = dict(kind._from_config(type(config).from_dict(settings)).named_modules())
-    stand_ins = {}
-    for layer in layers:
-        module = modules.get(layer.name, modules.get(f"{kind.base_model_prefix}.{layer.name}"))
-        matrix = torch.zeros((), dtype=dtype).expand(layer.weight.shape)
-        state[f"{layer.name}.weight"] = matrix.T if module is not None and is_conv1d(module) else matrix
-        if layer.bias is not None and getattr(module, "bias", True) is not None:
-            state[f"{layer.name}.bias"] = layer.bias
-        stand_ins[matrix.data_ptr()] = layer
-
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}  # refused below, by name
-    attention = None if has_its_own_attention(kind.__module__) else backend
+    read = {f"{layer.name}.{part}" for layer in layers for part in (*scheme.required, *scheme.optional, "bias")}
+    state = {name: tensors[name] for name in tensors if name not in read}
+    stand_ins = add_stand_ins(state, layers, kind, config, dtype)
     model, report = kind.from_pretrained(
-        None, config=config, state_dict=state, dtype=dtype, attn_implementation=attention, **options
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype,
+        device_map=None if stand_ins else {"": device},  # moving a stand-in would make a whole matrix of it
+        attn_implementation=None if has_its_own_attention(kind.__module__) else NAME,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # refused below, by name
     )
     check_report(folder, report)
+    model.is_quantized = False  # as after `quantize_model`: see `adopt`
     replace_layers(folder, model, stand_ins, dtype)
+    adopt(model, options_of(first))
     if model.can_generate() and (generation := folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(generation))
     model.name_or_path = model.config.name_or_path = os.fspath(source)
     return model.to(device)
+
+
+def take_our_options(settings: dict[str, Any]) -> QuantizationConfig | None:
+    """Removes them from the contents of config.json, if it has any."""
+    options = settings.get("quantization_config")
+    if not isinstance(options, dict) or options.get("quant_method") != NAME:
+        return None
+    return AutoQuantizationConfig.from_dict(settings.pop("quantization_config"))
+
+
+def options_of(weight: QuantizedWeight) -> QuantizationConfig:
+    return QuantizationConfig(weight.bits, weight.group_size, symmetric=weight._packed.zeros is None)
+
+
+def add_stand_ins(
+    state: dict[str, Tensor], layers: list[Layer], kind: Any, config: Any, dtype: torch.dtype
+) -> dict[int, Layer]:
+    """Gives the layers by the addresses of their stand-ins."""
+    with torch.device("meta"):
+        modules = dict(kind._from_config(copy.deepcopy(config)).named_modules())
+    stand_ins = {}
+    for layer in layers:
+        module = modules.get(layer.name, modules.get(f"{kind.base_model_prefix}.{layer.name}"))
+        matrix = torch.zeros((), dtype=dtype).expand(layer.weight.shape)
+        state[f"{layer.name}.weight"] = matrix if module is None else matrix_of(module, matrix)
+        if layer.bias is not None and getattr(module, "bias", True) is not None:
+            state[f"{layer.name}.bias"] = layer.bias
+        stand_ins[matrix.data_ptr()] = layer
+    return stand_ins
 
 
 def architecture(folder: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -74,7 +111,8 @@ def architecture(folder: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
             f"{folder / 'config.json'}: model_type is {model_type!r}, which transformers {transformers.__version__} "
             "does not have. A checkpoint's own code is never run"
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(dict(settings))
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    config = config_class.from_dict(config_class._decode_special_floats(settings))  # JSON has no infinity
     for name in settings.get("architectures") or ():
         kind = getattr(transformers, str(name), None)
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
@@ -84,7 +122,8 @@ def architecture(folder: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config
 
 
-def read_layers(folder: Path, scheme: Scheme, tensors: Tensors, device: torch.device) -> list[Layer]:
+def layer_names(folder: Path, scheme: Scheme, tensors: Tensors) -> list[str]:
+    """Those of the quantized layers, as the checkpoint has them."""
     mark = f".{scheme.required[0]}"
     names = [name.removesuffix(mark) for name in tensors if name.endswith(mark)]
     if not names and scheme is SAVED:
@@ -94,20 +133,20 @@ def read_layers(folder: Path, scheme: Scheme, tensors: Tensors, device: torch.de
         )
     if not names:
         raise ValueError(f"{folder} has no tensor named *{mark}, though its config says that it is quantized")
-    if expert := next((name for name in names if re.search(r"\.experts\.\d+\.", name)), None):
+    if scheme is not SAVED and (expert := next((x for x in names if re.search(r"\.experts\.\d+\.", x)), None)):
         raise ValueError(f"{folder}: {expert} is a quantized expert, which is not supported: transformers fuses them")
+    return names
 
-    layers = []
-    for name in names:
-        try:
-            if lacking := [part for part in scheme.required if f"{name}.{part}" not in tensors]:
-                raise ValueError(f"{lacking[0]} is missing")
-            parts = [part for part in (*scheme.required, *scheme.optional, "bias") if f"{name}.{part}" in tensors]
-            held = {part: tensors[f"{name}.{part}"].to(device) for part in parts if part != "bias"}
-            layers.append(Layer(name, scheme.read(name, held), tensors.get(f"{name}.bias")))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{folder}: {name}.{error}") from None
-    return layers
+
+def read_layer(folder: Path, scheme: Scheme, tensors: Tensors, name: str, device: torch.device) -> Layer:
+    try:
+        if lacking := [part for part in scheme.required if f"{name}.{part}" not in tensors]:
+            raise ValueError(f"{lacking[0]} is missing")
+        parts = [part for part in (*scheme.required, *scheme.optional) if f"{name}.{part}" in tensors]
+        held = {part: tensors[f"{name}.{part}"].to(device) for part in parts}
+        return Layer(name, scheme.read(name, held), tensors.get(f"{name}.bias"))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{folder}: {name}.{error}") from None
 
 
 def check_report(folder: Path, report: dict[str, Any]) -> None:
@@ -123,17 +162,16 @@ def check_report(folder: Path, report: dict[str, Any]) -> None:
 
 def replace_layers(folder: Path, model: nn.Module, stand_ins: dict[int, Layer], dtype: torch.dtype) -> None:
     left = dict(stand_ins)
-    for name, module in list(model.named_modules(remove_duplicate=False)):
+    module: Any
+    for name, module in model.named_modules():
         weight: Any = getattr(module, "weight", None)
-        if not isinstance(weight, Tensor) or (layer := stand_ins.get(weight.data_ptr())) is None:
+        if type(weight) is not nn.Parameter or (layer := stand_ins.get(weight.data_ptr())) is None:
             continue
         if not is_linear(module):
             raise ValueError(f"{folder}: {name} is a quantized {type(module).__name__}; only linear layers can be")
-        bias: Any = module.bias
-        if bias is None and layer.bias is not None and layer.bias.any():  # AutoGPTQ saves zeros for no bias
-            bias = nn.Parameter(layer.bias.to(dtype))
-        replacement = QuantLinear._sharing(QuantizedWeight(layer.weight._packed, dtype), bias)
-        model.set_submodule(name, replacement.eval())
+        if module.bias is None and layer.bias is not None and layer.bias.any():  # AutoGPTQ saves zeros for no bias
+            module.bias = nn.Parameter(layer.bias.to(dtype))
+        QuantLinear._convert(module, QuantizedWeight(layer.weight._packed, dtype))
         left.pop(weight.data_ptr(), None)
     if lost := next(iter(left.values()), None):
         raise ValueError(f"{folder}: {lost.name} is quantized, but is no linear layer that the model uses as it is")

@@ -1,0 +1,37 @@
+"""The options of quantizing while loading. Naming the class does not import transformers; making one does."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from tir_kernels.quantization.rounding import check_options
+from tir_kernels.quantization.selection import HEAD, read_skip
+
+FIELDS = ("bits", "group_size", "symmetric", "skip")
+
+
+class QuantizationConfig:
+    """For `from_pretrained(name, quantization_config=...)`. Making one registers the quantizer with transformers.
+
+    `bits`, `group_size` and `symmetric` are those of `quantize`. `skip` holds names or globs of modules to leave,
+    beside the output heads and the routers. An empty list leaves not even those.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "QuantizationConfig":
+        # transformers wants an instance of its own base class, which the registered subclass adds.
+        from tir_kernels.integrations.transformers import quantizer
+
+        return object.__new__(quantizer.QuantizationConfig if cls is QuantizationConfig else cls)
+
+    def __init__(
+        self, bits: int = 4, group_size: int | None = 128, symmetric: bool = True, skip: Iterable[str] | None = None
+    ) -> None:
+        check_options(bits, group_size, symmetric)
+        self.bits, self.group_size, self.symmetric = bits, group_size, symmetric
+        self.skip = None if skip is None else read_skip(skip)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, QuantizationConfig) and all(getattr(self, x) == getattr(other, x) for x in FIELDS)
+
+    def entries_to_skip(self) -> list[str]:
+        """As `quantize_model` takes them."""
+        return [] if self.skip == [] else [HEAD, *(self.skip or ())]

@@ -1,0 +1,253 @@
+"""Our quantizer, as transformers' `from_pretrained` and `save_pretrained` call it. Importing this registers it.
+
+The model is built with its ordinary linear layers, on the meta device. transformers reads, renames and places the
+checkpoint's tensors, and hands us each weight that is quantized or is to be. We hand back the packed codes as a
+parameter of that layer, so that they are placed or offloaded as any weight is. When all is loaded, each such layer
+becomes a `QuantLinear`.
+"""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from tir_kernels.integrations.transformers import NAME, config, saving
+from tir_kernels.quantization import QuantizedWeight, QuantLinear, quantize
+from tir_kernels.quantization.layout import is_distributed
+from tir_kernels.quantization.linears import is_linear, matrix_of
+from tir_kernels.quantization.report import report
+from tir_kernels.quantization.selection import Left, choose_layers, warn_of_surprises
+from tir_kernels.quantization.state import KEYS, read_state
+
+VERSION = 1  # of the entry in config.json
+
+
+@register_quantization_config(NAME)
+class QuantizationConfig(config.QuantizationConfig, QuantizationConfigMixin):
+    """What `tk.QuantizationConfig(...)` gives."""
+
+    quant_method = NAME
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": NAME, "format_version": VERSION} | {name: getattr(self, name) for name in config.FIELDS}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """`from_pretrained` reads a model config's entry as a dict, even where it is this object."""
+        return self.to_dict().get(name, default)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        settings = {name: value for name, value in config_dict.items() if name != "quant_method"}
+        if (version := settings.pop("format_version", VERSION)) != VERSION:
+            raise ValueError(
+                f"quantization_config has format_version {version!r}; this release of tir-kernels reads version "
+                f"{VERSION}, and a later version needs a later release"
+            )
+        if unknown := sorted(set(settings) - set(config.FIELDS)):
+            raise ValueError(f"quantization_config has {unknown[0]!r}, which this release of tir-kernels does not know")
+        return super().from_dict(settings, return_unused_kwargs, **kwargs)
+
+
+class Arrival(ConversionOps):
+    """Passes one layer's tensors, a float weight or a saved state, from transformers' loader to the quantizer."""
+
+    def __init__(self, hf_quantizer: "Quantizer") -> None:
+        self.hf_quantizer = hf_quantizer
+
+    def __deepcopy__(self, memo: Any) -> "Arrival":
+        return self  # transformers copies its converters for each weight
+
+    def convert(self, input_dict: dict[str, Any], full_layer_name: str, model: Any, **kwargs: Any) -> dict[str, Any]:
+        tensors = {key: value[0] if isinstance(value, list) else value for key, value in input_dict.items()}
+        missing = kwargs["missing_keys"]
+        if state := {key: tensors[pattern] for key, pattern in saving.PATTERNS.items() if pattern in tensors}:
+            return self.hf_quantizer.receive(model, full_layer_name, state, missing)
+        placed = {}
+        for name, tensor in tensors.items():  # a fused weight may have been split into several
+            wanted = name in self.hf_quantizer.chosen
+            placed |= self.hf_quantizer.receive(model, name, tensor, missing) if wanted else {name: tensor}
+        return placed
+
+
+@register_quantizer(NAME)
+class Quantizer(HfQuantizer):
+    is_trainable = is_compileable = True
+
+    def __init__(self, quantization_config: QuantizationConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        self.forget()
+
+    def forget(self) -> None:
+        """Empties what is known of the model being loaded."""
+        self.chosen: set[str] = set()  # names of weights
+        self.left: dict[Any, Left] = {}
+        self.arrived: dict[Any, QuantizedWeight] = {}  # by layer; the words, which the layer holds, are on meta here
+        self.errors: list[str] = []
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        check_parallelism(model.config, self.pre_quantized)
+        skip = self.quantization_config.entries_to_skip()
+        layers, self.left = choose_layers(model, skip)
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        in_float32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
+        for layer, names in layers.items():
+            weights = {f"{name}.weight" for name in names}
+            if len(weights) > 1 or weights & tied:  # transformers ties parameters, and only after loading them
+                self.left[layer] = Left.TIED
+            elif any(re.search(pattern, name) for pattern in in_float32 for name in weights):
+                self.left[layer] = Left.FLOAT32
+            else:
+                self.chosen |= weights
+        if not self.pre_quantized:
+            warn_of_surprises(model, skip, self.left)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return not self.pre_quantized and param_name in self.chosen
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """For `device_map="auto"`."""
+        if param_name not in self.chosen:
+            return param.element_size()
+        options = self.quantization_config
+        group_bytes = param.element_size() + (0 if options.symmetric else 1)
+        return options.bits / 8 + group_bytes / (options.group_size or max(param.shape))
+
+    def get_quantize_ops(self) -> Arrival:
+        return Arrival(self)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        """The first converter that matches a key takes it. Ours collects the keys of a saved layer."""
+        return [WeightConverter(list(saving.PATTERNS.values()), ".weight", [Arrival(self)]), *weight_conversions]
+
+    def receive(
+        self, model: Any, name: str, source: Tensor | dict[str, Tensor], missing: set[str]
+    ) -> dict[str, Tensor]:
+        """Packs the weight called `name`, and gives the parameter that transformers is to place instead."""
+        path = name.removesuffix(".weight")
+        layer = model.get_submodule(path)
+        try:
+            weight = self.weight_from(layer, source)
+        except (TypeError, ValueError) as error:
+            # Raised from here, it would reach the caller as "some issues during automatic conversion".
+            self.errors.append(f"{path}.{error}")
+            return {}
+        missing.discard(name)
+        for target, origin in list(model.all_tied_weights_keys.items()):
+            if name in (target, origin):  # a saved model has a state for each of its tied layers
+                del model.all_tied_weights_keys[target]
+
+        # The float weight stays as a meta tensor, which the model's own initialization may write to without effect.
+        vars(layer)["weight"] = layer._parameters.pop("weight").detach()
+        placeholder = weight._packed.words.to("meta")
+        layer._words = nn.Parameter(placeholder, requires_grad=False)
+        self.arrived[layer] = QuantizedWeight(weight._packed._replace(words=placeholder), layer.weight.dtype)
+        return {f"{path}._words": weight._packed.words}
+
+    def weight_from(self, layer: Any, source: Tensor | dict[str, Tensor]) -> QuantizedWeight:
+        if not is_linear(layer):
+            raise ValueError(f"weight is quantized, but the module is a {type(layer).__name__} and no linear layer")
+        expected = layer.weight
+        if isinstance(source, Tensor):
+            expected = expected.to_local() if is_distributed(expected) else expected
+            options = {name: getattr(self.quantization_config, name) for name in ("bits", "group_size", "symmetric")}
+            weight = quantize(matrix_of(layer, source), **options)
+        elif lacking := [key for key in KEYS if key not in source]:
+            raise ValueError(f"{lacking[0]} is missing")
+        else:
+            weight = QuantizedWeight._from_plain(read_state(source))
+        if weight.shape != (shape := matrix_of(layer, expected).shape):
+            raise ValueError(f"weight has shape {list(weight.shape)}, but by config.json it must be {list(shape)}")
+        return weight
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if self.errors:
+            raise ValueError(f"cannot load {model.name_or_path or 'the checkpoint'}: {self.errors[0]}")
+        for layer, weight in self.arrived.items():
+            install(layer, weight)
+        model._weight_conversions = [x for x in model._weight_conversions if not saving.uses(x, Arrival)]
+        if not self.pre_quantized:
+            report(model, self.left)
+        mark_for_peft(model)
+        self.forget()
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+        return None if only_adapters else saving.state_to_save(model), {}
+
+    def is_serializable(self, **kwargs: Any) -> bool:
+        return True
+
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        for name, layer in list(model.named_modules(remove_duplicate=False)):
+            if isinstance(layer, QuantLinear):
+                model.set_submodule(name, dequantized(layer, dtype))
+        del model.hqq_quantized
+        return model
+
+
+def check_parallelism(model_config: Any, pre_quantized: bool) -> None:
+    """transformers would cut a saved state, or let FSDP2 take hold of a weight, before we have seen it."""
+    parallel = getattr(model_config, "distributed_config", None)
+    if parallel is not None and (pre_quantized or (getattr(parallel, "fsdp_size", None) or 1) > 1):
+        raise ValueError(
+            "distributed_config works only for tensor parallelism, on a checkpoint that is not yet quantized. Load the "
+            "model without it, then call PyTorch's fully_shard or parallelize_module"
+        )
+
+
+def dequantized(layer: QuantLinear, dtype: torch.dtype | None) -> nn.Module:
+    with torch.device("meta"):
+        sizes = layer.in_features, layer.out_features
+        linear = Conv1D(*reversed(sizes)) if layer._was_conv1d else nn.Linear(*sizes)
+    linear.weight = nn.Parameter(matrix_of(linear, layer.weight.dequantize(dtype)).contiguous())
+    linear.bias = layer.bias
+    return linear.train(layer.training)
+
+
+def install(layer: Any, weight: QuantizedWeight) -> None:
+    """Makes a `QuantLinear` of a layer whose words transformers has placed."""
+    hook = getattr(layer, "_hf_hook", None)  # accelerate's, if the model is spread over devices
+    words = layer._words.data
+    device = hook.execution_device if words.is_meta else words.device
+    if not words.is_meta:  # offloaded words stay a parameter, which the hook fetches for each call
+        del layer._words
+    packed = weight._packed.map(lambda tensor: words if tensor is weight._packed.words else tensor.to(device))
+    if is_distributed(layer.weight):  # under a `tp_plan`, each rank was handed its own part of the weight
+        from tir_kernels.quantization.sharding import assemble
+
+        packed = assemble(packed, layer.weight)
+    QuantLinear._convert(layer, QuantizedWeight(packed, weight.dtype))
+    if hook is not None:
+        layer._old_forward = QuantLinear.forward.__get__(layer)
+
+
+def mark_for_peft(model: Any) -> None:
+    """`prepare_model_for_kbit_training` turns on gradient checkpointing only for the quantizers that it knows.
+
+    It has no way to register another. This flag is the one that it reads, and that has no other effect in PEFT,
+    transformers or accelerate; `is_loaded_in_4bit` makes them import bitsandbytes.
+    """
+    model.hqq_quantized = True
+
+
+def adopt(module: nn.Module, options: Any) -> None:
+    """Makes each outermost transformers model in `module`, quantized after loading, save as any quantized model does.
+
+    It does not become `is_quantized`, for which transformers refuses `half()`, and training without an adapter.
+    """
+    model: Any = module
+    if not isinstance(module, PreTrainedModel):
+        for child in module.children():
+            adopt(child, options)
+    elif any(isinstance(x, QuantLinear) for x in model.modules()) and getattr(model, "hf_quantizer", None) is None:
+        model.config.quantization_config = options
+        model.quantization_method = NAME
+        model.hf_quantizer = Quantizer(options)
+        mark_for_peft(model)
