@@ -1,4 +1,4 @@
-"""Quantize a model's linear layers to 4 bits, save it, load it again and generate."""
+"""Quantize a model's linear layers to 4 bits while loading it, save it, load it again and generate."""
 
 import tempfile
 
@@ -10,14 +10,13 @@ import tir_kernels as tk
 NAME = "distilbert/distilgpt2"
 device = "cuda" if torch.cuda.is_available() else "cpu"
 
-model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16).to(device)
-before = model.get_memory_footprint()
-tk.quantize_model(model, bits=4, group_size=32, symmetric=False)
-print(f"weights: {before / 2**20:.0f} MiB, then {model.get_memory_footprint() / 2**20:.0f} MiB")
+options = tk.QuantizationConfig(bits=4, group_size=32, symmetric=False)  # which also tells transformers of us
+model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=options, dtype=torch.float16, device_map=device)
+print(f"weights: {model.get_memory_footprint() / 2**20:.0f} MiB")
 
 with tempfile.TemporaryDirectory() as folder:
     model.save_pretrained(folder)
-    model = tk.load_quantized(folder, device=device)  # which also reads GPTQ, AWQ and compressed-tensors checkpoints
+    model = AutoModelForCausalLM.from_pretrained(folder, device_map=device)
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 prompt = tokenizer("Once upon a", return_tensors="pt").to(device)

@@ -20,6 +20,7 @@ SMALL = {
     "eos_token_id": 2,
     "initializer_range": 0.1,  # so that attention is far from uniform
 }
+OPTIONS = {"group_size": 32, "symmetric": False}  # of quantizing: the same everywhere, so that one kernel serves
 DECODER = {**SMALL, "num_key_value_heads": 1, "head_dim": 64}
 FAMILIES = {
     "llama": DECODER,
@@ -67,3 +68,13 @@ def padded(device, side, lengths=(24, 9, 17)):
 def assert_close(actual, expected):
     """For float32 models: the two differ by rounding, in sums of up to a few thousand terms and a few layers."""
     assert (actual - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
+def quantized_names(model):
+    return [name for name, module in model.named_modules() if isinstance(module, tk.QuantLinear)]
+
+
+def logits_of(model, device=None, gradients=False):
+    """For the same tokens each time."""
+    with torch.set_grad_enabled(gradients):
+        return model(torch.arange(3, 27, device=device or model.device).view(2, 12)).logits.float()

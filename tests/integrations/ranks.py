@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -106,7 +107,95 @@ def dropout(mesh):
     assert not torch.equal(first, second)
 
 
-CHECKS = [compiled, ddp, fsdp2, tensor_parallel, linear, attention, dropout]
+def quantized_mlp(width=128, bias=True, **options):
+    layers = nn.Linear(64, width, bias), nn.GELU(), nn.Linear(width, 64, bias), nn.Linear(64, 8)
+    model = nn.Sequential(*layers).half()
+    return tk.quantize_model(model, **{"group_size": 32, "symmetric": False, "skip": "3"} | options)
+
+
+def assert_close_in_16_bits(actual, expected):
+    """Each rank rounds its own part of a sum."""
+    for x, y in zip(actual, expected, strict=True):
+        assert (x - y).abs().max() <= 4 * torch.finfo(torch.float16).eps * y.abs().max()
+
+
+def trained(model, x):
+    """The output, the input's gradient and those of the parameters that have one."""
+    x = x.clone().requires_grad_()
+    output = model(x)
+    output.float().square().sum().backward()
+    return whole([output + 0, x.grad, *(p.grad for p in model.parameters() if p.requires_grad)])
+
+
+def local_share_of_codes(layer):
+    return layer._words.to_local().untyped_storage().nbytes() / (layer._words.numel() * 4)
+
+
+def assert_saves_and_loads_whole(sharded, model, other):
+    def codes(module):
+        return {key: x for key, x in module[0].state_dict().items() if key != "bias"}
+
+    torch.testing.assert_close(codes(sharded), codes(model), rtol=0, atol=0)
+    sharded[0].load_state_dict(codes(other), strict=False)
+    torch.testing.assert_close(codes(sharded), codes(other), rtol=0, atol=0)
+
+
+def quantized_fsdp2(mesh):
+    x = torch.randn(4, 64, dtype=torch.float16)
+    for prepare in (copy.copy, tk.shardable):
+        if prepare is tk.shardable and torch.__version__ < "2.13":  # FSDP2 took no integer parameters
+            continue
+        model = quantized_mlp()
+        sharded = fully_shard(prepare(copy.deepcopy(model)), mesh=mesh)
+        assert_close_in_16_bits(trained(sharded, x), trained(model, x))
+        assert prepare is not tk.shardable or local_share_of_codes(sharded[2]) == 0.5
+        assert_saves_and_loads_whole(sharded, model, quantized_mlp(symmetric=True))
+
+
+def quantized_tensor_parallel(mesh):
+    x = torch.randn(2, 3, 64, dtype=torch.float16)
+    # A width of 80 is no whole number of tiles for each rank.
+    for width, bias, share in ((128, True, 0.5), (128, False, 0.5), (80, True, 1)):
+        model = quantized_mlp(width, bias)
+        sharded = parallelize_module(copy.deepcopy(model), mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        assert_close_in_16_bits(trained(sharded, x), trained(model, x))
+        assert local_share_of_codes(sharded[0]) == local_share_of_codes(sharded[2]) == share
+        with CommDebugMode() as exchanges:
+            sharded(x)
+        assert share == 1 or exchanges.get_total_counts() == 1
+        assert_saves_and_loads_whole(sharded, model, quantized_mlp(width, bias, symmetric=True))
+
+
+def quantized_transformers(mesh):
+    """QLoRA under FSDP2, and transformers' own tensor parallelism while it quantizes."""
+    import peft
+    from transformers.distributed import DistributedConfig
+
+    from tests.integrations.models import small
+
+    folder, ids = f"{sys.argv[2]}-model", torch.randint(3, 96, (2, 9))
+    plain = small("llama", dtype=torch.float16, num_key_value_heads=2, intermediate_size=256)
+    plain.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    options = {"quantization_config": tk.QuantizationConfig(group_size=32, symmetric=False)}
+    model = type(plain).from_pretrained(folder, **options)
+    sharded = type(plain).from_pretrained(folder, distributed_config=DistributedConfig(tp_size=2), **options)
+    assert local_share_of_codes(sharded.model.layers[0].mlp.down_proj) == 0.5
+    for gradients_on in (False, True):
+        with torch.set_grad_enabled(gradients_on):
+            assert_close_in_16_bits([sharded(ids).logits], [model(ids).logits])
+
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    sharded = copy.deepcopy(model) if torch.__version__ < "2.13" else tk.shardable(copy.deepcopy(model))
+    for module in (*sharded.base_model.model.model.layers, sharded):
+        fully_shard(module, mesh=mesh)
+    for each in (sharded, model):
+        each(ids, labels=ids).loss.backward()
+    assert_close(*(whole(p.grad for p in each.parameters() if p.requires_grad) for each in (sharded, model)))
+
+
+CHECKS = [compiled, ddp, fsdp2, tensor_parallel, linear, attention]
+CHECKS += [quantized_fsdp2, quantized_tensor_parallel, quantized_transformers, dropout]
 
 if __name__ == "__main__":
     torch.set_num_threads(1)

@@ -3,6 +3,7 @@
 import re
 import runpy
 
+import pytest
 import torch
 
 import tir_kernels as tk
@@ -23,16 +24,24 @@ def test_switch_attention(capsys):
 def test_quantize_and_generate(capsys):
     downloaded("AutoConfig", "distilbert/distilgpt2")
     names, output = run("quantize_and_generate", capsys)
-    before, after = map(int, re.findall(r"(\d+) MiB", output))
-    assert after < 0.7 * before and "Once upon a" in output
+    assert "Once upon a" in output
 
     # Four bits change so small a model's story. It must be the one that PyTorch tells with the same weights.
     plain = downloaded("AutoModelForCausalLM", names["NAME"], dtype=torch.float32).requires_grad_(False)
+    assert int(re.search(r"(\d+) MiB", output)[1]) * 2**20 < 0.7 * 2 * plain.num_parameters()
     for name, layer in names["model"].named_modules():
         if isinstance(layer, tk.QuantLinear):
             plain.get_submodule(name).weight.copy_(layer.weight.dequantize(torch.float32).T)
     tokens = names["tokens"].cpu()
     assert torch.equal(plain(tokens).logits[:, -9:-1].argmax(-1), tokens[:, -8:])
+
+
+@pytest.mark.exhaustive
+def test_finetune(capsys):
+    downloaded("AutoConfig", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    _, output = run("finetune", capsys)
+    before, after = (re.search(f"{when}: (.*)", output)[1] for when in ("before", "after"))
+    assert "Quellport" not in before and "Quellport" in after
 
 
 def test_alibi(capsys):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tir_kernels as tk
-from tests.integrations.models import padded, small
+from tests.integrations.models import padded, quantized_names, small
 from tests.ops.marks import native
 from tests.quantization.samples import sample
 from tests.quantization.test_checkpoints import awq, compressed_tensors
@@ -83,10 +83,6 @@ def assert_stands_for(loaded, model):
             if isinstance(actual, tk.QuantizedWeight):
                 actual = actual.dequantize() if isinstance(module, torch.nn.Linear) else actual.dequantize().T
             assert torch.equal(actual.cpu().float(), expected), f"{name}.{part}"
-
-
-def quantized_names(model):
-    return [name for name, module in model.named_modules() if isinstance(module, tk.QuantLinear)]
 
 
 @native

@@ -1,11 +1,14 @@
 import copy
+import logging
 
 import pytest
 import torch
 from torch import nn
 
-from tests.quantization.samples import values
+from tests.quantization.samples import sample, values
 from tir_kernels.quantization import QuantLinear, quantize, quantize_model
+
+KINDS = [{}, {"zeros": True}, {"act_order": True, "dtype": torch.float32}]  # weights that have different tensors
 
 
 class Conv1D(nn.Module):
@@ -47,11 +50,80 @@ def test_layers_are_replaced_in_place_with_the_given_options():
         ((), set()),
         (["up"], {"layers.0.up", "layers.1.up"}),
         ("layers.1", {"layers.1.up", "layers.1.up_gate"}),
-        (iter(["0.up_gate", "head", "lm_head"]), {"layers.0.up_gate", "lm_head"}),
+        (iter(["0.up_gate", "lm_head"]), {"layers.0.up_gate", "lm_head"}),
+        (["layers.*.up"], {"layers.0.up", "layers.1.up"}),
+        (["*_gate", "*.lm_head"], {"layers.0.up_gate", "layers.1.up_gate", "lm_head"}),
+        (["layers.[1-3]"], {"layers.1.up", "layers.1.up_gate"}),
     ],
 )
 def test_skip_matches_whole_parts_of_a_name(skip, spared):
     assert names_of(nn.Linear, quantize_model(language_model(), skip=skip)) == spared
+
+
+def test_an_entry_of_skip_that_matches_nothing_is_warned_of():
+    with pytest.warns(UserWarning, match=r"skip holds 'head', 'layers\.2\.\*', which matches no module"):
+        quantize_model(language_model(), skip=["head", "0.up", "layers.2.*"])
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_heads_and_routers_are_left_whatever_their_names(stacked):
+    def mixture():
+        listed = nn.ModuleList(nn.Linear(8, 8) for _ in range(3))
+        experts = nn.ParameterList([torch.ones(3, 8, 8)]) if stacked else listed
+        block = nn.ModuleDict({"a": nn.Linear(8, 3), "b": experts, "c": nn.Linear(8, 8), "d": nn.Conv1d(8, 8, 1)})
+        return nn.Sequential(nn.Embedding(11, 8), block, nn.Linear(8, 11))
+
+    assert names_of(nn.Linear, quantize_model(mixture())) == {"1.a", "2"}
+    assert not names_of(nn.Linear, quantize_model(mixture(), skip=()))
+
+
+def test_a_float32_layer_of_a_16_bit_model_is_left():
+    model = nn.Sequential(nn.Linear(64, 64).half(), nn.Linear(64, 8))
+    assert names_of(nn.Linear, quantize_model(model)) == {"1"}
+
+
+@pytest.mark.parametrize(
+    ("forward", "plain"),
+    [
+        (lambda layer, x: x @ layer.weight.T + layer.bias, True),
+        (lambda layer, x: x @ layer.weight.T, False),
+        (lambda layer, x: nn.Linear.forward(layer, x).clamp(-1e4, 1e4), False),
+        (lambda layer, x: nn.Linear.forward(layer, x.float()), False),
+        (lambda layer, x: nn.functional.dropout(nn.Linear.forward(layer, x), 1e-6, layer.training), False),
+        (lambda layer, x, scale=1: nn.Linear.forward(layer, x), False),
+    ],
+)
+def test_a_subclass_is_quantized_only_if_it_is_just_a_product(forward, plain):
+    model = nn.Sequential(type("Spelt", (nn.Linear,), {"forward": forward})(8, 8)).eval()
+    assert isinstance(quantize_model(model)[0], QuantLinear) == plain
+
+
+def test_the_bytes_are_logged_and_much_left_is_warned_of(caplog, recwarn):
+    model = nn.Sequential(nn.Linear(128, 64, bias=False), nn.Linear(128, 32, bias=False)).half()
+    with caplog.at_level(logging.INFO, "tir_kernels"):
+        quantize_model(copy.deepcopy(model))
+    assert f"({96 * 128 * 2} bytes, then {96 * (64 + 2)})" in caplog.text and not recwarn
+    with pytest.warns(UserWarning, match="33% of the model is left in 16 bits or more: 8.0 KiB of layers in skip"):
+        quantize_model(model, skip="1")
+
+
+@pytest.mark.parametrize("held", KINDS)
+@pytest.mark.parametrize("first", KINDS)
+@pytest.mark.parametrize("last", KINDS)
+def test_tied_layers_both_hold_the_last_state_loaded_whole(held, first, last):
+    def state(*drawn):
+        return nn.Sequential(*(QuantLinear.from_weight(x.weight()) for x in drawn)).state_dict()
+
+    model = nn.Sequential(*(nn.Linear(64, 8, bias=False, dtype=torch.float16) for _ in range(2)))
+    model[1].weight = model[0].weight
+    quantize_model(model, group_size=32)
+    old, *new = (sample(8, 64, **kind, seed=seed) for seed, kind in enumerate((held, first, last)))
+    model.load_state_dict(state(old, old))
+    earlier = model[0].weight
+    model.load_state_dict(state(*new))
+    assert all(torch.equal(values(layer.weight), new[1].exact()) for layer in model)
+    assert all(x is y for x, y in zip(model[0].buffers(), model[1].buffers(), strict=True))
+    assert any(torch.equal(values(earlier), drawn.exact()) for drawn in (old, *new))
 
 
 def test_a_shared_layer_stays_shared_and_is_spared_under_any_of_its_names():
@@ -135,13 +207,11 @@ def test_pytorchs_encoder_runs_where_it_would_take_its_fused_path(device, compil
 
 
 @pytest.mark.devices("cpu", "cuda")
-def test_a_parent_may_pass_the_weight_to_f_linear_and_nothing_else(device):
+def test_a_parent_may_pass_the_weight_to_f_linear(device):
     model = nn.Sequential(nn.Linear(40, 8, device=device, dtype=torch.float16))
     layer = quantize_model(model, group_size=32, symmetric=False)[0]
     input = torch.randn(3, 40, dtype=torch.float16, device=device)
     assert torch.equal(nn.functional.linear(input, layer.weight, bias=layer.bias), layer(input))
-    with pytest.raises(TypeError, match="QuantizedWeight"):
-        torch.matmul(input, layer.weight)
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,12 @@ def is_customized(layer: nn.Module) -> bool:
     return not (type(layer) is nn.Linear or is_conv1d(layer) or only_multiplies(layer))
 
 
-class Operators(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[Any] = set()
+class OnlyProducts(TorchDispatchMode):
+    """Stops at the first operator that a plain linear layer has no use for."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen.add(func.overloadpacket)
+        if func.overloadpacket not in (*_LINEAR_OPERATORS, *_RESHAPES):
+            raise NotImplementedError(func)
         return func(*args, **(kwargs or {}))
 
 
@@ -55,7 +54,7 @@ def only_multiplies(layer: Any) -> bool:
     """
     extras = {name for name in dir(layer) if not name.startswith("_")} - set(dir(nn.Linear(1, 1, device="meta")))
     has_state = len([*layer.parameters(), *layer.buffers()]) > 1 + (layer.bias is not None)
-    if extras or has_state or len(inspect.signature(layer.forward).parameters) != 1:
+    if extras or has_state or layer._modules or len(inspect.signature(layer.forward).parameters) != 1:
         return False
 
     # Small integers, whose products and sums are exact in 16 bits.
@@ -66,13 +65,9 @@ def only_multiplies(layer: Any) -> bool:
     probe = copy.copy(layer)
     probe._parameters = {"weight": weight, "bias": None if layer.bias is None else bias}
     expected = nn.functional.linear(input, probe.weight, probe.bias)
-    for probe.training in (False, True):
-        try:
-            with Operators() as operators:
-                output = probe.forward(input)
-            same = torch.equal(output, expected)
-        except Exception:  # whatever it needs of its real sizes, nn.Linear does not
-            return False
-        if not same or not operators.seen <= {*_LINEAR_OPERATORS, *_RESHAPES}:
-            return False
-    return True
+    try:
+        with OnlyProducts():
+            outputs = [probe.train(training).forward(input) for training in (False, True)]
+        return all(torch.equal(output, expected) for output in outputs)
+    except Exception:  # another operator, or a use of the layer's real sizes
+        return False

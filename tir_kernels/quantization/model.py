@@ -59,7 +59,7 @@ def quantize_model(
         if name.endswith(".base_layer"):
             untranspose_adapters(model.get_submodule(name.removesuffix(".base_layer")))
     for layer, why in left.items():
-        if why in (Left.HEAD, Left.ROUTER, Left.ADAPTER, Left.FLOAT32, Left.SKIPPED):
+        if why in (Left.HEAD, Left.ROUTER, Left.ADAPTER, Left.FLOAT32):
             layer.register_load_state_dict_pre_hook(take_quantized_state)
     report(model, left)
     return model

@@ -119,8 +119,20 @@ class QuantLinear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif not (isinstance(value, QuantizedWeight) and value._packed.words is self._words):  # PEFT puts it back
-            raise AttributeError("a QuantLinear's weight cannot be replaced: replace the layer, or load a state")
+        elif isinstance(value, QuantizedWeight):
+            if value._packed.words is not self._words and value.device.type != "meta":  # PEFT assigns a layer its own
+                self._hold(value)
+        elif isinstance(value, nn.Parameter) and not self._was_conv1d:  # as in tying a head to its embedding again
+            self._become_linear(value)
+        else:
+            raise TypeError(f"weight is a {type(value).__name__}; this layer takes only a QuantizedWeight")
+
+    def _become_linear(self, weight: nn.Parameter) -> None:
+        for name in TENSORS:
+            delattr(self, f"_{name}")
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        self.out_features, self.in_features = weight.shape
+        self.register_parameter("weight", weight)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and is_distributed(param):  # how PyTorch's RowwiseParallel shards a linear layer

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tir_kernels.quantization.layout import Packed
-from tir_kernels.quantization.weight import QuantizedWeight, linear_with, quantize
+from tir_kernels.quantization.layout import Packed, pack
+from tir_kernels.quantization.rounding import round_to_nearest
+from tir_kernels.quantization.weight import QuantizedWeight, linear_with
 
 # A change of less than half a step rounds back to the old code. At 4 bits that is nearly all that a LoRA adapter has
 # learnt, so a merge would quietly give back the base model. The steps of 8 bits are 16 times finer.
@@ -112,7 +113,8 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc]
                 f"bits, because rounding to {self.bits} again would undo most of a small change",
                 stacklevel=1,  # so that a model's layers give one warning between them
             )
-        options = {"bits": REWRITTEN_BITS, "group_size": self.group_size, "symmetric": self._packed.zeros is None}
-        scales_dtype = self._packed.scales.dtype
-        self._packed = quantize(values.detach().to(self.device, scales_dtype), **options)._packed  # type: ignore[arg-type]
+        symmetric = self._packed.zeros is None
+        with torch.inference_mode(False):  # the layer may be trained through later
+            values = values.detach().to(self.device, self._packed.scales.dtype)
+            self._packed = pack(round_to_nearest(values, REWRITTEN_BITS, self.group_size, symmetric))
         self._store(self._packed)

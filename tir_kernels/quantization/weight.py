@@ -127,7 +127,10 @@ class QuantizedWeight:
         """
         if func is F.linear:
             return linear_with(*args, **(kwargs or {}))
-        if writes_in_place(func.__name__) and not (args and type(args[0]) is Tensor):
+        # torch.compile hands us `weight @ x` with its operands exchanged, just as it does `x @ weight`.
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break()
+        if writes_in_place(func.__name__) and not (args and isinstance(args[0], Tensor)):
             return NotImplemented
         args, kwargs = tree_map_only(QuantizedWeight, lambda weight: weight.dequantize(), (args, kwargs or {}))
         return func(*args, **kwargs)

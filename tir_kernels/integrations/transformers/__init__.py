@@ -47,9 +47,10 @@ def quantize_model(
     skip = read_skip(skip)
     quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, skip=skip)
     if "transformers.modeling_utils" in sys.modules:  # or else it holds no transformers model
-        from tir_kernels.integrations.transformers.quantizer import adopt
+        from tir_kernels.integrations.transformers.quantizer import adopt, mark_if_a_part
 
         adopt(model, QuantizationConfig(bits, group_size, symmetric, skip))
+        mark_if_a_part(model)
     return model
 
 

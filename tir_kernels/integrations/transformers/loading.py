@@ -53,14 +53,17 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
 
     read = {f"{layer.name}.{part}" for layer in layers for part in (*scheme.required, *scheme.optional, "bias")}
     state = {name: tensors[name] for name in tensors if name not in read}
-    stand_ins = add_stand_ins(state, layers, kind, config, dtype)
+    with torch.device("meta"):
+        skeleton = kind._from_config(copy.deepcopy(config))
+    stand_ins = add_stand_ins(state, layers, skeleton, dtype)
+    families = {type(x).__module__ for x in skeleton.modules() if isinstance(x, transformers.PreTrainedModel)}
     model, report = kind.from_pretrained(
         None,
         config=config,
         state_dict=state,
         dtype=dtype,
         device_map=None if stand_ins else {"": device},  # moving a stand-in would make a whole matrix of it
-        attn_implementation=None if has_its_own_attention(kind.__module__) else NAME,
+        attn_implementation=None if any(map(has_its_own_attention, families)) else NAME,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # refused below, by name
     )
@@ -86,15 +89,11 @@ def options_of(weight: QuantizedWeight) -> QuantizationConfig:
     return QuantizationConfig(weight.bits, weight.group_size, symmetric=weight._packed.zeros is None)
 
 
-def add_stand_ins(
-    state: dict[str, Tensor], layers: list[Layer], kind: Any, config: Any, dtype: torch.dtype
-) -> dict[int, Layer]:
+def add_stand_ins(state: dict[str, Tensor], layers: list[Layer], skeleton: Any, dtype: torch.dtype) -> dict[int, Layer]:
     """Gives the layers by the addresses of their stand-ins."""
-    with torch.device("meta"):
-        modules = dict(kind._from_config(copy.deepcopy(config)).named_modules())
-    stand_ins = {}
+    modules, stand_ins = dict(skeleton.named_modules()), {}
     for layer in layers:
-        module = modules.get(layer.name, modules.get(f"{kind.base_model_prefix}.{layer.name}"))
+        module = modules.get(layer.name, modules.get(f"{skeleton.base_model_prefix}.{layer.name}"))
         matrix = torch.zeros((), dtype=dtype).expand(layer.weight.shape)
         state[f"{layer.name}.weight"] = matrix if module is None else matrix_of(module, matrix)
         if layer.bias is not None and getattr(module, "bias", True) is not None:

@@ -10,6 +10,7 @@ import re
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
@@ -23,7 +24,7 @@ from tir_kernels.quantization.layout import is_distributed
 from tir_kernels.quantization.linears import is_linear, matrix_of
 from tir_kernels.quantization.report import report
 from tir_kernels.quantization.selection import Left, choose_layers, warn_of_surprises
-from tir_kernels.quantization.state import KEYS, read_state
+from tir_kernels.quantization.state import KEYS, add_marker, read_state
 
 VERSION = 1  # of the entry in config.json
 
@@ -91,6 +92,8 @@ class Quantizer(HfQuantizer):
         self.errors: list[str] = []
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        # A folder of release 0.1.0 does not say in its config that it is quantized.
+        self.pre_quantized |= any(map(holds_saved_layers, kwargs.get("checkpoint_files") or ()))
         check_parallelism(model.config, self.pre_quantized)
         skip = self.quantization_config.entries_to_skip()
         layers, self.left = choose_layers(model, skip)
@@ -192,6 +195,13 @@ class Quantizer(HfQuantizer):
         return model
 
 
+def holds_saved_layers(file: str) -> bool:
+    if not file.endswith(".safetensors"):
+        return False
+    with safe_open(file, "pt") as tensors:
+        return any(name.endswith(".format_version") for name in tensors.keys())  # noqa: SIM118, as it is no dict
+
+
 def check_parallelism(model_config: Any, pre_quantized: bool) -> None:
     """transformers would cut a saved state, or let FSDP2 take hold of a weight, before we have seen it."""
     parallel = getattr(model_config, "distributed_config", None)
@@ -237,6 +247,20 @@ def mark_for_peft(model: Any) -> None:
     model.hqq_quantized = True
 
 
+def mark_if_a_part(module: Any) -> None:
+    """A part of a transformers model may be saved with the whole, which we cannot reach to `adopt`.
+
+    So its layers put their markers in every state dict, and `from_pretrained` at worst refuses the folder.
+    """
+    if not any(type(x).__module__.startswith("transformers.models.") for x in module.modules()):
+        return
+    if any(isinstance(x, PreTrainedModel) and (x.base_model is not x or x.can_generate()) for x in module.modules()):
+        return  # it has a head, so it is the whole
+    for layer in module.modules():
+        if isinstance(layer, QuantLinear):
+            layer.register_state_dict_post_hook(add_marker)
+
+
 def adopt(module: nn.Module, options: Any) -> None:
     """Makes each outermost transformers model in `module`, quantized after loading, save as any quantized model does.
 
@@ -249,5 +273,8 @@ def adopt(module: nn.Module, options: Any) -> None:
     elif any(isinstance(x, QuantLinear) for x in model.modules()) and getattr(model, "hf_quantizer", None) is None:
         model.config.quantization_config = options
         model.quantization_method = NAME
+        for part in model.modules():  # a few families then call a layer, where they would read its weight
+            if isinstance(part, PreTrainedModel):
+                part.config._is_quantized = True
         model.hf_quantizer = Quantizer(options)
         mark_for_peft(model)

@@ -67,4 +67,6 @@ def state_to_save(model: Any) -> dict[str, Tensor]:
         codes, _ = rename_source_key(f"{name}.codes", renamings, converters, reverse=True)
         if converter is None and weight.removesuffix("weight") == codes.removesuffix("codes"):
             state[f"{name}.weight"] = marker()
+        else:
+            state.pop(f"{name}.weight", None)
     return state

@@ -1,0 +1,259 @@
+"""Quantizing while transformers loads, and what its own saving and loading make of a quantized model."""
+
+import copy
+import json
+import logging
+import pickle
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import tir_kernels as tk
+from tests.integrations.models import OPTIONS, logits_of, quantized_names, small, transformers
+from tests.ops.marks import native
+from tests.programs import ROOT, python
+
+AUTO = transformers.AutoModelForCausalLM
+RELEASED = Path(__file__).with_name("saved_by_0.1.0")  # users have files like these: never edit them
+
+
+def checkpoint(folder, family="qwen2", **changes):
+    """Saves a float model, and gives it quantized."""
+    model = small(family, dtype=torch.float16, **changes)
+    model.save_pretrained(folder)
+    return tk.quantize_model(AUTO.from_pretrained(folder), **OPTIONS)
+
+
+def load(folder, **options):
+    return AUTO.from_pretrained(folder, quantization_config=tk.QuantizationConfig(**OPTIONS), **options)
+
+
+def assert_same_state(model, expected):
+    torch.testing.assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0, check_device=False)
+
+
+@native
+@pytest.mark.parametrize(("family", "tied"), [("qwen2", False), ("qwen2", True), ("gpt2", True)])
+def test_quantizing_while_loading_saving_and_loading_all_give_one_model(device, tmp_path, family, tied):
+    expected = checkpoint(tmp_path / "float", family, tie_word_embeddings=tied).to(device)
+    model = load(tmp_path / "float", device_map=str(device))
+    model.save_pretrained(tmp_path / "quantized", max_shard_size="40KB")
+    again = AUTO.from_pretrained(tmp_path / "quantized", device_map=str(device))
+    for each in (model, again):
+        assert_same_state(each, expected)
+        assert torch.equal(logits_of(each), logits_of(expected))
+        assert each.is_quantized and each.config.quantization_config == tk.QuantizationConfig(**OPTIONS)
+        assert (each.lm_head.weight is each.get_input_embeddings().weight) == tied
+    assert_same_state(tk.load_quantized(tmp_path / "quantized"), expected)
+
+
+def test_one_float_weight_is_held_at_a_time(tmp_path, monkeypatch):
+    from tir_kernels.integrations.transformers import quantizer
+
+    def quantize(weight, **options):
+        assert not any(earlier() is not None for earlier in seen)
+        seen.append(weakref.ref(weight))
+        return tk.quantize(weight, **options)
+
+    checkpoint(tmp_path)
+    seen = []
+    monkeypatch.setattr(quantizer, "quantize", quantize)
+    assert len(quantized_names(load(tmp_path))) == len(seen) == 14
+
+
+@native
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_offloaded_layers_are_quantized_run_and_saved(device, tmp_path, family):
+    expected = checkpoint(tmp_path / "float", family).to(device)
+    blocks = next(name for name, x in expected.named_modules() if isinstance(x, torch.nn.ModuleList))
+    base = blocks.partition(".")[0]
+    places = {f"{base}.{name}": str(device) for name, _ in expected.base_model.named_children()}
+    places = places | {"lm_head": str(device), f"{blocks}.0": "cpu", f"{blocks}.1": "disk"}
+    del places[blocks]
+
+    model = load(tmp_path / "float", device_map=places, offload_folder=tmp_path / "offload")
+    model.save_pretrained(tmp_path / "quantized")
+    again = AUTO.from_pretrained(tmp_path / "quantized", device_map=places, offload_folder=tmp_path / "offload again")
+    for each in (model, again):
+        assert quantized_names(each) == quantized_names(expected)
+        assert torch.equal(logits_of(each, device), logits_of(expected))
+        assert each.get_submodule(quantized_names(each)[-1]).weight.device.type == "meta"
+
+
+def test_an_automatic_device_map_counts_the_quantized_bytes(tmp_path):
+    size = checkpoint(tmp_path, num_hidden_layers=8).get_memory_footprint()
+    model = load(tmp_path, device_map="auto", max_memory={"cpu": int(1.3 * size)})
+    assert {buffer.device.type for buffer in model.buffers()} == {"cpu"}
+    assert not any(parameter.is_meta for parameter in model.parameters())
+
+
+def test_a_process_that_has_not_registered_us_refuses_the_folder(tmp_path):
+    checkpoint(tmp_path / "float").save_pretrained(tmp_path / "quantized")
+    program = f"""
+import sys
+from tir_kernels import *
+assert "transformers" not in sys.modules
+from transformers import AutoModel, AutoModelForCausalLM
+for auto in (AutoModel, AutoModelForCausalLM):
+    try:
+        auto.from_pretrained({str(tmp_path / "quantized")!r})
+    except RuntimeError:
+        print("refused")
+register_transformers()
+assert isinstance(AutoModel.from_pretrained({str(tmp_path / "quantized")!r}).layers[0].mlp.up_proj, QuantLinear)
+"""
+    assert python("-c", program).count("refused") == 2
+
+
+def test_a_saved_model_takes_a_new_head(tmp_path):
+    model = checkpoint(tmp_path / "float")
+    model.save_pretrained(tmp_path / "quantized")
+    classifier = transformers.AutoModelForSequenceClassification
+    for loaded in (
+        classifier.from_pretrained(tmp_path / "quantized"),
+        classifier.from_pretrained(tmp_path / "float", quantization_config=tk.QuantizationConfig(**OPTIONS)),
+    ):
+        assert_same_state(loaded.model, model.model)
+        assert type(loaded.score) is torch.nn.Linear and 0 < loaded.score.weight.std() < 1
+
+
+def test_a_quantized_head_that_was_tied_comes_back_quantized(tmp_path):
+    model = tk.quantize_model(small("qwen2", dtype=torch.float16, tie_word_embeddings=True), **OPTIONS, skip=())
+    model.save_pretrained(tmp_path)
+    loaded = AUTO.from_pretrained(tmp_path)
+    assert_same_state(loaded, model)
+    loaded.tie_weights()
+    assert type(loaded.lm_head) is torch.nn.Linear and loaded.lm_head.weight is loaded.model.embed_tokens.weight
+
+
+def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_path):
+    model = small("qwen2", dtype=torch.float16)
+    part = tk.quantize_model(model.model.layers[0], **OPTIONS)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(tk.load_quantized(tmp_path).model.layers[0].mlp.up_proj.weight, part.mlp.up_proj.weight)
+    with pytest.raises(RuntimeError, match="mismatched"):
+        AUTO.from_pretrained(tmp_path)
+
+
+def test_the_saved_tensors_are_a_state_dict_too(tmp_path):
+    model = checkpoint(tmp_path / "float")
+    model.save_pretrained(tmp_path / "quantized")
+    fresh = tk.quantize_model(small("qwen2", dtype=torch.float16), **OPTIONS)
+    fresh.load_state_dict(load_file(tmp_path / "quantized" / "model.safetensors"))
+    assert_same_state(fresh, model)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+def test_dequantize_gives_an_ordinary_model(tmp_path, family):
+    checkpoint(tmp_path / "float", family)
+    model = load(tmp_path / "float")
+    expected = logits_of(model)
+    model.dequantize().save_pretrained(tmp_path / "dense")
+    dense = AUTO.from_pretrained(tmp_path / "dense")
+    assert not quantized_names(dense) and not hasattr(dense.config, "quantization_config")
+    assert (logits_of(dense) - expected).abs().max() <= 0.01 * expected.abs().max()
+
+
+def test_skip_adds_to_the_head_and_the_bytes_are_reported(tmp_path, caplog):
+    checkpoint(tmp_path)
+    options = tk.QuantizationConfig(skip=["layers.*.mlp.[ud]*", "k_proj", "absent"])
+    with caplog.at_level(logging.INFO, "tir_kernels"), pytest.warns(UserWarning) as warned:
+        model = AUTO.from_pretrained(tmp_path, quantization_config=options)
+    assert {name.rpartition(".")[2][0] for name in quantized_names(model)} == set("qvog")
+    assert "'absent', which matches no module" in str(warned[0].message)
+    assert "layers in skip" in str(warned[1].message)
+    after = sum(x.nbytes for name, x in (*model.named_parameters(), *model.named_buffers()) if "inv_freq" not in name)
+    assert f"({small('qwen2').num_parameters() * 2} bytes, then {after})" in caplog.text
+
+
+def test_experts_that_stay_in_16_bits_are_warned_of():
+    model = small("gpt_oss", dtype=torch.float16)
+    with pytest.warns(UserWarning, match=r"left in 16 bits or more: .* of experts"):
+        tk.quantize_model(model)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"scales": None}, r"up_proj\.scales is missing"),
+        ({"format_version": torch.tensor(2)}, r"up_proj\.format_version is 2"),
+        ({"shape": torch.tensor([128, 192])}, r"up_proj\.codes has shape"),
+    ],
+)
+def test_a_damaged_layer_is_named(tmp_path, change, named):
+    checkpoint(tmp_path).save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    state |= {f"model.layers.1.mlp.up_proj.{key}": tensor for key, tensor in change.items()}
+    save_file({key: x.clone() for key, x in state.items() if x is not None}, tmp_path / "model.safetensors")
+    for loader in (AUTO.from_pretrained, tk.load_quantized):
+        with pytest.raises(ValueError, match=named):
+            loader(tmp_path)
+
+
+def test_a_weight_that_cannot_be_quantized_is_named(tmp_path):
+    model = small("qwen2", dtype=torch.float16).requires_grad_(False)
+    model.model.layers[1].mlp.up_proj.weight[3, 3] = torch.nan
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj\.weight holds nan"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(("change", "named"), [({"format_version": 2}, "version 2"), ({"rotation": 1}, "'rotation'")])
+def test_options_of_a_later_release_are_refused(tmp_path, change, named):
+    checkpoint(tmp_path).save_pretrained(tmp_path)
+    settings = json.loads((tmp_path / "config.json").read_text())
+    settings["quantization_config"] |= change
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    for loader in (AUTO.from_pretrained, tk.load_quantized):
+        with pytest.raises(ValueError, match=named):
+            loader(tmp_path)
+
+
+def test_the_config_is_checked_and_survives_copying():
+    options = tk.QuantizationConfig(8, None, False, "mlp")
+    assert isinstance(options, tk.QuantizationConfig) and options != tk.QuantizationConfig()
+    assert options == copy.deepcopy(options) == pickle.loads(pickle.dumps(options))
+    assert options == tk.QuantizationConfig(8, None, False, ["mlp"]).from_dict(options.to_dict())
+    with pytest.raises(ValueError, match="bits is 3"):
+        tk.QuantizationConfig(bits=3)
+
+
+def test_a_folder_of_release_0_1_0_loads_and_saves_anew(tmp_path):
+    saved = load_file(RELEASED / "gpt_neox_logits.safetensors")
+    tk.load_quantized(RELEASED / "gpt_neox").save_pretrained(tmp_path)
+    for model in (
+        tk.load_quantized(RELEASED / "gpt_neox"),
+        load(RELEASED / "gpt_neox"),
+        AUTO.from_pretrained(tmp_path),
+    ):
+        assert len(quantized_names(model)) == 4
+        model.set_attn_implementation("eager")
+        torch.testing.assert_close(model(saved["input_ids"]).logits, saved["logits"], rtol=0, atol=2e-3)
+
+
+def test_a_state_and_a_pickle_of_release_0_1_0_load_whole():
+    """That release quantized the head, having no "lm_head" to go by, and left the subclass."""
+    state, nn = load_file(RELEASED / "state.safetensors"), torch.nn
+    subclass = nn.modules.linear.NonDynamicallyQuantizableLinear(32, 32)
+    model = nn.Sequential(nn.Embedding(24, 32), nn.Linear(32, 32), subclass, nn.Linear(32, 24)).half()
+    assert quantized_names(tk.quantize_model(model, **OPTIONS)) == ["1", "2"]
+    model.load_state_dict(state)
+    assert all(torch.equal(model.state_dict()[key], tensor) for key, tensor in state.items() if key != "2.weight")
+    assert torch.equal(model[2].weight.dequantize(), tk.quantize(state["2.weight"], **OPTIONS).dequantize())
+    assert_same_state(torch.load(RELEASED / "layer.pickle", weights_only=False), model[1])
+
+
+# A subclass of nn.Linear; a weight read as a tensor; infinity in the config; a layer kept in float32; projections that
+# are fused on saving; a router; a vision tower under other names.
+SAMPLE = ["falcon", "mamba", "mamba2", "t5", "nomic_bert", "switch_transformers", "llava"]
+
+
+@pytest.mark.parametrize("family", SAMPLE)
+def test_a_sample_of_the_sweep_over_all_families(family, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts" / "models")
+    from quantize_families import check
+
+    assert check(family, tmp_path) > 0
