@@ -116,7 +116,7 @@ def sharded_product(input: Any, bias: Any, dtype: torch.dtype, packed: Packed) -
     if not is_distributed(input):
         return layer_product(input, bias.to_local() if is_distributed(bias) else bias, dtype, *part)
 
-    features = Shard(input.ndim - 1)
+    features: Placement = Shard(input.ndim - 1)
     if cut == BY_OUTPUTS:  # each rank's outputs add to the gradient of the whole input
         local, result = input.redistribute(mesh, [WHOLE]).to_local(grad_placements=[Partial()]), features
     elif cut == BY_INPUTS:

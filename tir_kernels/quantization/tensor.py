@@ -22,7 +22,7 @@ _METADATA |= {"is_contiguous", "is_floating_point", "is_complex", "get_device"}
 _VIEWS = ("T", "mT", "H", "mH", "real")  # the properties that do hold values
 
 
-class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc]
+class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc, override]
     """A tensor with no memory of its own. Reading it dequantizes a copy, and writing to it quantizes the layer anew."""
 
     _store: Callable[[Packed], None]
@@ -34,7 +34,7 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc]
         QuantizedWeight.__init__(self, weight._packed, weight.dtype)
         self._store = store
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 
@@ -51,7 +51,7 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc]
             raise RuntimeError("a quantized weight is frozen: train an adapter beside it, or dequantize the layer")
         return self
 
-    requires_grad = property(lambda self: False, requires_grad_)  # type: ignore[assignment]
+    requires_grad = property(lambda self: False, requires_grad_)  # type: ignore[arg-type]
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """On another device it is still quantized. In a dtype it is an ordinary tensor."""

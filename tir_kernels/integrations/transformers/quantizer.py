@@ -69,7 +69,7 @@ class Arrival(ConversionOps):
         missing = kwargs["missing_keys"]
         if state := {key: tensors[pattern] for key, pattern in saving.PATTERNS.items() if pattern in tensors}:
             return self.hf_quantizer.receive(model, full_layer_name, state, missing)
-        placed = {}
+        placed: dict[str, Tensor] = {}
         for name, tensor in tensors.items():  # a fused weight may have been split into several
             wanted = name in self.hf_quantizer.chosen
             placed |= self.hf_quantizer.receive(model, name, tensor, missing) if wanted else {name: tensor}
@@ -223,7 +223,7 @@ def dequantized(layer: QuantLinear, dtype: torch.dtype | None) -> nn.Module:
 
 def install(layer: Any, weight: QuantizedWeight) -> None:
     """Makes a `QuantLinear` of a layer whose words transformers has placed."""
-    hook = getattr(layer, "_hf_hook", None)  # accelerate's, if the model is spread over devices
+    hook: Any = getattr(layer, "_hf_hook", None)  # accelerate's, if the model is spread over devices
     words = layer._words.data
     device = hook.execution_device if words.is_meta else words.device
     if not words.is_meta:  # offloaded words stay a parameter, which the hook fetches for each call
