@@ -1,13 +1,14 @@
 """Where the CUDA compiler is, and how a compiler is run."""
 
 import os
-import re
+import runpy
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from importlib import metadata
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 
@@ -15,17 +16,11 @@ class BuildError(RuntimeError):
     """A kernel could not be emitted, compiled or found."""
 
 
-def run(command: Sequence[str | Path], folder: str | None = None, variables: Mapping[str, str] | None = None) -> str:
+def run(command: Sequence[str | Path], folder: str | None = None) -> str:
     """What the command printed."""
     try:
         done = subprocess.run(
-            command,
-            cwd=folder,
-            env={**os.environ, **(variables or {})},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-            check=False,
+            command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace", check=False
         )
     except FileNotFoundError:
         raise BuildError(f"{command[0]} is not installed, and compiling a kernel needs it") from None
@@ -36,34 +31,53 @@ def run(command: Sequence[str | Path], folder: str | None = None, variables: Map
 
 @dataclass(frozen=True)
 class Toolkit:
-    nvcc: Path
-    cudart: Path | None = None  # pip's: nvcc does not find it, as the wheel has neither lib64 nor libcudart.so
+    """The two parts of CUDA that a build needs. Every CUDA build of PyTorch installs both."""
+
+    nvrtc: Path  # the compiler, which is a library: libnvrtc.so.12 or later
+    headers: Path  # the folder of cuda.h and cuda_fp16.h
 
     @property
-    def version(self) -> str:
-        return re.findall(r"V(\d[\d.]*)", run([self.nvcc, "--version"]))[0]
-
-    @property
-    def capabilities(self) -> set[int]:
-        """The cards that it can write machine code for."""
-        return {int(number) for number in re.findall(r"sm_(\d+)", run([self.nvcc, "--list-gpu-code"]))}
+    def major(self) -> int:
+        return int(self.nvrtc.suffix[1:])
 
 
-def _installed(distribution: str, pattern: str) -> Path | None:
-    files = (file for each in metadata.distributions(name=distribution) for file in each.files or ())
-    return next((Path(str(file.locate())) for file in files if file.match(pattern)), None)
+@cache
+def pytorch_cuda() -> int | None:
+    """The major release of PyTorch's CUDA, or None for a CPU build. Read from a file, as workers import no PyTorch."""
+    package = PathFinder.find_spec("torch")
+    if package is None or package.origin is None:
+        return None
+    version = runpy.run_path(str(Path(package.origin).with_name("version.py")))["cuda"]
+    return int(version.split(".")[0]) if version else None
+
+
+def _layouts() -> Iterator[tuple[Path, Path]]:
+    """The folders in which an installation of CUDA would have its libraries and its headers."""
+    for wheels in (Path(folder, "nvidia").absolute() for folder in sys.path):
+        yield wheels / "cuda_nvrtc/lib", wheels / "cuda_runtime/include"  # CUDA 12's wheels
+        yield from ((folder / "lib", folder / "include") for folder in wheels.glob("cu[0-9]*"))  # later ones
+    nvcc = shutil.which("nvcc")
+    homes = [os.environ.get("CUDA_HOME"), sys.prefix, nvcc and Path(nvcc).resolve().parents[1], "/usr/local/cuda"]
+    for home in map(Path, filter(None, homes)):
+        yield home / "lib64", home / "include"
+        yield from ((folder / "lib", folder / "include") for folder in home.glob("targets/*"))  # conda's
 
 
 @cache
 def find_toolkit() -> Toolkit:
-    """pip's, which puts nothing on PATH; else the one in CUDA_HOME, on PATH or in /usr/local/cuda."""
-    if nvcc := _installed("nvidia-cuda-nvcc", "bin/nvcc"):
-        return Toolkit(nvcc, _installed("nvidia-cuda-runtime", "lib/libcudart.so.*"))
-    home = os.environ.get("CUDA_HOME")
-    folders = [home and f"{home}/bin", os.environ.get("PATH"), "/usr/local/cuda/bin"]
-    if found := shutil.which("nvcc", path=os.pathsep.join(filter(None, folders))):
-        return Toolkit(Path(found).absolute())
-    raise BuildError(
-        "nvcc is neither installed by pip, nor in CUDA_HOME, nor on PATH. "
-        "Install it with: pip install 'cuda-toolkit[nvcc,cccl,crt,nvvm,cudart]>=13.0,<14'"
-    )
+    """pip's, else the one in CUDA_HOME, the conda environment, beside nvcc or in /usr/local/cuda.
+
+    One of PyTorch's own major release goes first, because the driver is known to run what that one builds.
+    """
+    found = [
+        Toolkit(nvrtc, headers)
+        for libraries, headers in _layouts()
+        for nvrtc in libraries.glob("libnvrtc.so.[1-9][0-9]")
+        if (headers / "cuda_fp16.h").is_file()
+    ]
+    if not found:
+        raise BuildError(
+            "CUDA's compiler NVRTC and its headers are neither installed by pip nor in CUDA_HOME. A CUDA build of "
+            "PyTorch brings them. Beside a CPU build, install the extra `cuda12` or `cuda13` of tir-kernels"
+        )
+    return next((toolkit for toolkit in found if toolkit.major == pytorch_cuda()), found[0])
