@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     os.environ["TIR_KERNELS_CACHE"] = str(CACHE / "modules")
+    os.environ["TIR_KERNELS_BACKGROUND"] = "0"  # no test runs most of a spec's kernels
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a process for each core
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # the workers already fill the cores, and OpenMP's idle threads spin
@@ -48,10 +49,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def device(request, monkeypatch):
+def device(request):
     if request.param == "cuda":
-        # A miss would build every kernel of its spec, and most of those no test runs.
-        monkeypatch.setattr(runtime.Target, "relatives", lambda *_: [])
         yield torch.device("cuda", torch.cuda.current_device())
         if torch.cuda.memory_reserved() > 2**30:  # the workers share one card
             torch.cuda.empty_cache()
@@ -88,9 +87,10 @@ def _no_cublas(request, monkeypatch):
 
 @pytest.fixture
 def cold(tmp_path, monkeypatch):
-    """An empty cache and none of the other variables, here and in child processes. Yields the cache's root."""
+    """An empty cache, no background builds and no other variable, here and in child processes. Yields its root."""
     for name in [name for name in os.environ if name.startswith("TIR_KERNELS_")]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("TIR_KERNELS_BACKGROUND", "0")
     monkeypatch.setenv("TIR_KERNELS_CACHE", str(tmp_path / "cache"))
     runtime.forget()
     yield tmp_path / "cache"

@@ -30,6 +30,9 @@ def source_of(kernel):
 class Simulator(runtime.Target):
     mutate: Callable[[str], str] = str
 
+    def build(self, kernels):
+        """Each is built when it is loaded: tests run few of a spec's kernels."""
+
     def load(self, kernel, spec):
         source = self.mutate(source_of(kernel))
         return _emulated(source, self.card.shared_bytes, self.card.multiprocessors, kernel.arch)["main"]
@@ -58,6 +61,9 @@ class Forced(runtime.Target):
             return self.inner.choose(spec, sizes)
         self.used.append(Kernel(spec, self.config, self.arch))
         return self.used[-1]
+
+    def build(self, kernels):
+        self.inner.build(kernels)
 
     def load(self, kernel, spec):
         return self.inner.load(kernel, spec)

@@ -1,5 +1,6 @@
 """`tir-kernels info`."""
 
+import os
 import platform
 from collections.abc import Iterator
 from importlib import metadata
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from tir_kernels.cli.calls import Operator, parse_call
 from tir_kernels.cli.options import CARD_HELP, Dtype, parse_target, plain_errors
 from tir_kernels.cli.tracing import traced
+from tir_kernels.compiler import nvrtc
 from tir_kernels.compiler.store import compiler_digest
 from tir_kernels.compiler.toolkit import BuildError, find_toolkit
 from tir_kernels.runtime import modules, records, settings
@@ -27,15 +29,18 @@ def _installation() -> Iterator[tuple[str, str]]:
     yield "Python", platform.python_version()
     yield from ((name, _version(name)) for name in ("torch", "apache-tvm", "apache-tvm-ffi"))
     try:
-        yield "nvcc", f"{find_toolkit().version}, {find_toolkit().nvcc}"
+        yield "NVRTC", f"{'.'.join(map(str, nvrtc.version()))}, {find_toolkit().nvrtc}"
     except BuildError as error:
-        yield "nvcc", str(error)
+        yield "NVRTC", str(error)
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         yield f"GPU {index}", f"{gpu.name}, capability {gpu.major}.{gpu.minor}, {gpu.multi_processor_count} SMs"
     if not torch.cuda.is_available():
         yield "GPU", "none"
     for label, store in [*(("built", each) for each in settings.built_directories()), ("cache", settings.cache())]:
+        if not os.access(store.folder, os.R_OK | os.X_OK):
+            yield label, f"{store.folder}: not there, or cannot be read"
+            continue
         paths = list(store.folder.glob("*.so"))
         stale = sum(compiler_digest() not in path.name for path in paths)
         size = sum(path.stat().st_size for path in paths) / 2**20

@@ -1,19 +1,13 @@
 """Builds many kernels into a directory, in parallel processes, keeping whatever there is current."""
 
-import multiprocessing
-import os
-import threading
 from collections.abc import Collection
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
+from functools import partial
 
-from rich.console import Console
-from rich.progress import track
-
+from tir_kernels.compiler import workers
 from tir_kernels.compiler.link import ptx
 from tir_kernels.compiler.stages import code_suffix, emit_code, emit_tir, link_code
 from tir_kernels.compiler.store import Store, replace_file
-from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.specs import Kernel
 
 
@@ -34,46 +28,44 @@ class Plan:
         }
         return {product for product in self.products if not present[product]}
 
-    def make(self, kernel: Kernel) -> None:
-        """Code that was emitted earlier is used, so linking it needs no TVM."""
-        store, lacking = self.store, self.lacking(kernel)
-        if "tir" in lacking:
-            replace_file(store.path(kernel, ".tir"), emit_tir(kernel).encode())
-        if lacking - {"tir"}:
-            code = store.read(kernel, code_suffix(kernel)) or emit_code(kernel)
-        if "cuda" in lacking:
-            store.write(kernel, code_suffix(kernel), code)
-        if "ptx" in lacking:
-            replace_file(store.path(kernel, ".ptx"), ptx(code.decode(), kernel.arch).encode())
-        if "module" in lacking:
-            store.write(kernel, ".so", link_code(kernel, code, self.capabilities))
+    def job(self, kernel: Kernel) -> workers.Job:
+        emitted = self.store.read(kernel, code_suffix(kernel))
+        return partial(_make, kernel, self.lacking(kernel), emitted, self.capabilities)
+
+    def write(self, kernel: Kernel, made: dict[str, bytes]) -> None:
+        sealed = {"cuda": code_suffix(kernel), "module": ".so"}  # the others are only for people to read
+        for product, content in made.items():
+            if product in sealed:
+                self.store.write(kernel, sealed[product], content)
+            else:
+                replace_file(self.store.path(kernel, f".{product}"), content)
 
 
-def _end_with_parent() -> None:
-    """A pool's workers would otherwise wait for good on a parent that was killed."""
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+def _make(kernel: Kernel, products: set[str], emitted: bytes | None, capabilities: tuple[int, ...]) -> dict[str, bytes]:
+    """Code that was emitted earlier is used, so linking it needs no TVM."""
+    made = {}
+    if "tir" in products:
+        made["tir"] = emit_tir(kernel).encode()
+    if products - {"tir"}:
+        code = emitted or emit_code(kernel)
+    if "cuda" in products:
+        made["cuda"] = code
+    if "ptx" in products:
+        made["ptx"] = ptx(code.decode(), kernel.arch).encode()
+    if "module" in products:
+        made["module"] = link_code(kernel, code, capabilities)
+    return made
 
 
 def build_all(plan: Plan, kernels: Collection[Kernel], jobs: int | None = None) -> dict[Kernel, str]:
     """Returns what went wrong, by kernel. One that fails does not stop the others."""
     failures = {}
-    context = multiprocessing.get_context("spawn")
-    pool = ProcessPoolExecutor(jobs or len(os.sched_getaffinity(0)), context, _end_with_parent)
-    try:
-        futures = {pool.submit(plan.make, kernel): kernel for kernel in kernels}
-        console = Console(stderr=True)
-        for future in track(as_completed(futures), "Building", len(futures), console=console, disable=not futures):
-            try:
-                future.result()
-            except BuildError as error:
-                failures[futures[future]] = str(error)
-            except BrokenExecutor:
-                failures[futures[future]] = "a worker crashed or was killed, perhaps for memory: try fewer --jobs"
-    finally:
-        pool.shutdown(cancel_futures=True)
+
+    def finished(kernel: Kernel, result: dict[str, bytes] | workers.Failed) -> None:
+        if isinstance(result, workers.Failed):
+            failures[kernel] = result.message
+        else:
+            plan.write(kernel, result)
+
+    workers.run_all({kernel: plan.job(kernel) for kernel in kernels}, finished, "Building", jobs)
     return failures

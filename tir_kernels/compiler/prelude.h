@@ -25,3 +25,17 @@ template <class> struct is_floating_point;
 template <bool, class> struct enable_if;
 template <bool, class, class> struct conditional;
 }  // namespace cuda::std
+
+// A pointer into shared memory, as the 32-bit address that the hardware takes. nvcc keeps such pointers in 32 bits by
+// itself. NVRTC widens each offset to 64, after which its constant part no longer becomes the instruction's immediate:
+// two or three more instructions for every access.
+template <class T> struct SharedPointer {
+  unsigned address;
+
+  __device__ __forceinline__ SharedPointer(void* pointer) : address(__cvta_generic_to_shared(pointer)) {}
+  __device__ __forceinline__ T* operator+(unsigned index) const {
+    return static_cast<T*>(__cvta_shared_to_generic(address + index * unsigned(sizeof(T))));
+  }
+  __device__ __forceinline__ T& operator[](unsigned index) const { return *(*this + index); }
+  template <class U> __device__ __forceinline__ operator U*() const { return reinterpret_cast<U*>(*this + 0); }
+};

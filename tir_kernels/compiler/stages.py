@@ -1,4 +1,4 @@
-"""The two stages of a build, for any architecture: a kernel to code (TVM), and code to a library (nvcc or gcc)."""
+"""The two stages of a build, for any architecture: a kernel to code (TVM), and code to a library (NVRTC, gcc)."""
 
 import os
 import threading

@@ -1,7 +1,7 @@
 """A folder of built kernels: the cache, or what `tir-kernels build` writes.
 
 A file's name is its key: spec, architecture, config and the compiler's digest. Its last line is a checksum of that name
-and its content, which nvcc and the loader both ignore. So a file that was cut short, altered or renamed counts as
+and its content, which the compilers and the loader both ignore. So a file that was cut short, altered or renamed counts as
 absent, and no index has to be kept in step with the files.
 """
 
@@ -60,6 +60,20 @@ def _seal(name: str, content: bytes) -> bytes:
 SEAL_BYTES = len(_seal("", b""))
 
 
+def write_sealed(path: Path, content: bytes) -> None:
+    replace_file(path, content + _seal(path.name, content))
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None for a file that is missing, damaged or out of this user's reach."""
+    try:
+        sealed = path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return None
+    content = sealed[:-SEAL_BYTES]
+    return content if sealed[-SEAL_BYTES:] == _seal(path.name, content) else None
+
+
 @dataclass(frozen=True)
 class Store:
     folder: Path
@@ -68,18 +82,10 @@ class Store:
         return self.folder / (key(kernel) + suffix)
 
     def write(self, kernel: Kernel, suffix: str, content: bytes) -> None:
-        path = self.path(kernel, suffix)
-        replace_file(path, content + _seal(path.name, content))
+        write_sealed(self.path(kernel, suffix), content)
 
     def read(self, kernel: Kernel, suffix: str = ".so") -> bytes | None:
-        """None for a file that is missing or damaged."""
-        path = self.path(kernel, suffix)
-        try:
-            sealed = path.read_bytes()
-        except FileNotFoundError:
-            return None
-        content = sealed[:-SEAL_BYTES]
-        return content if sealed[-SEAL_BYTES:] == _seal(path.name, content) else None
+        return read_sealed(self.path(kernel, suffix))
 
     def has(self, kernel: Kernel, suffix: str = ".so") -> bool:
         return self.read(kernel, suffix) is not None

@@ -1,4 +1,4 @@
-"""Chooses a kernel, then finds, builds on a miss, and loads its module. Only a miss imports TVM."""
+"""Chooses a kernel, then finds, builds on a miss, and loads its module. It never imports TVM."""
 
 from tir_kernels.runtime.plans import scratch, unplanned
 from tir_kernels.runtime.selection import Launcher, build_ahead, card_of, forget, select, target_of, using

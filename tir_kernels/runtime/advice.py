@@ -23,15 +23,27 @@ def _only(kernel: Kernel) -> tuple[str, str]:
     return "--spec", json.dumps(spec_to_json(kernel.spec))
 
 
+def _why_unreadable(folder: Path, module: Path) -> str | None:
+    try:
+        if not folder.is_dir():
+            return "is not a directory"
+        if module.exists():
+            module.open("rb").close()
+    except PermissionError as error:
+        return f"cannot be read by this user ({error})"
+    return None
+
+
 def faults(kernel: Kernel, card: Card) -> list[str]:
     """What is wrong with the built directories, none of which holds a sound module of this kernel."""
     found = []
     for store in settings.built_directories():
+        if reason := _why_unreadable(store.folder, store.path(kernel)):
+            found.append(f"{store.folder}, in TIR_KERNELS_PATH, {reason}.")
+            continue
         manifest = store.folder / MANIFEST
         what = ("--list", str(manifest)) if manifest.is_file() else _only(kernel)
-        if not store.folder.is_dir():
-            found.append(f"{store.folder}, in TIR_KERNELS_PATH, is not a directory.")
-        elif store.path(kernel).exists():
+        if store.path(kernel).exists():
             fault = f"{store.path(kernel)} is damaged and was not loaded."
             found.append(f"{fault} Rebuild it with:\n  {_command(kernel, card, store.folder, *what)}")
         elif store.has(kernel, code_suffix(kernel)):

@@ -1,16 +1,15 @@
 """Finds a kernel's module in the built directories or the cache, and builds it into the cache on a miss."""
 
 import logging
-import os
 import warnings
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from pathlib import Path
 
-from filelock import FileLock
-
-from tir_kernels.compiler.stages import NoTVMError, emit_code, link_code
-from tir_kernels.compiler.store import Store, spec_key
+from tir_kernels.compiler import workers
+from tir_kernels.compiler.cache import fill, make_folder
+from tir_kernels.compiler.stages import NoTVMError
+from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.runtime import advice, settings
 from tir_kernels.specs import Card, Kernel
@@ -19,44 +18,60 @@ logger = logging.getLogger("tir_kernels")
 
 
 def _first(kernel: Kernel, stores: list[Store]) -> Path | None:
-    return next((store.path(kernel) for store in stores if store.folder.is_dir() and store.has(kernel)), None)
+    return next((store.path(kernel) for store in stores if store.has(kernel)), None)
 
 
 def find(kernel: Kernel) -> Path | None:
-    return _first(kernel, [*settings.built_directories(), settings.cache()])
+    return _first(kernel, settings.built_directories()) or _first(kernel, [settings.cache()])
 
 
 def obtain(kernel: Kernel, card: Card, relatives: Iterable[Kernel] = ()) -> Path:
-    """The path of a sound module. A miss also builds those of `relatives` that are missing."""
+    """The path of a sound module. A miss also starts to build the missing `relatives`, and does not wait for them."""
     if path := _first(kernel, settings.built_directories()):
         return path
-    cache = settings.cache()
-    path, faults = _first(kernel, [cache]), advice.faults(kernel, card)
-    if path is None and not settings.may_compile():
-        raise BuildError(advice.missing(kernel, card, "TIR_KERNELS_JIT=0 forbids compiling it", faults))
-    for fault in faults:
-        warnings.warn(fault, stacklevel=2)
-    if path is not None:
-        return path
-    try:
-        _fill(cache, kernel, relatives, card)
-    except NoTVMError as error:
-        raise BuildError(advice.missing(kernel, card, str(error), faults)) from None
-    except OSError as error:
-        raise BuildError(f"cannot build into the cache {cache.folder} (TIR_KERNELS_CACHE moves it): {error}") from error
-    return find(kernel) or cache.path(kernel)
+    if _first(kernel, [settings.cache()]) or settings.may_compile():
+        for fault in advice.faults(kernel, card):
+            warnings.warn(fault, stacklevel=2)
+    build([kernel], card, relatives if settings.builds_in_background() else ())
+    return settings.cache().path(kernel)
 
 
-def _fill(cache: Store, kernel: Kernel, relatives: Iterable[Kernel], card: Card) -> None:
-    """Emits in turn, while threads link what has been emitted."""
+def build(kernels: Iterable[Kernel], card: Card, later: Iterable[Kernel] = ()) -> None:
+    """Builds those of `kernels` that are missing, side by side. If any is, the missing ones of `later` follow."""
+    missing = [kernel for kernel in dict.fromkeys(kernels) if find(kernel) is None]
+    if not missing:
+        return
+    if not settings.may_compile():
+        raise _cannot_build(missing[0], card, "TIR_KERNELS_JIT=0 forbids compiling it")
+    failures = _fill_cache(missing, [each for each in later if each not in missing and find(each) is None], card)
+    for kernel, failed in failures.items():
+        raise _cannot_build(kernel, card, failed.message) if failed.kind is NoTVMError else failed.error()
 
-    def link(each: Kernel, code: bytes) -> None:
-        cache.write(each, ".so", link_code(each, code, [card.capability]))
 
-    cache.folder.mkdir(parents=True, exist_ok=True)
-    # The lock only saves repeated work, and the system releases it when its holder is killed.
-    with FileLock(cache.folder / f"{spec_key(kernel)}.lock"), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        missing = [each for each in dict.fromkeys([kernel, *relatives]) if find(each) is None]
-        logger.info("compiling %d kernels for %s into %s", len(missing), kernel.spec, cache.folder)
-        for linking in [pool.submit(link, each, emit_code(each)) for each in missing]:
-            linking.result()
+def _cannot_build(kernel: Kernel, card: Card, reason: str) -> BuildError:
+    return BuildError(advice.missing(kernel, card, reason, advice.faults(kernel, card)))
+
+
+@cache
+def _announce(folder: Path) -> None:
+    workers.tell(f"tir-kernels: compiling kernels on first use, a few seconds each. They are kept in {folder}\n")
+
+
+def _fill_cache(now: Sequence[Kernel], later: Sequence[Kernel], card: Card) -> dict[Kernel, workers.Failed]:
+    store, failures = settings.cache(), {}
+
+    def job(kernel: Kernel, background: bool = False) -> workers.Job:
+        return partial(fill, store.path(kernel), kernel, card.capability, background=background)
+
+    def finished(kernel: Kernel, failed: workers.Failed | None) -> None:
+        if failed:
+            failures[kernel] = failed
+
+    make_folder(store.folder)
+    _announce(store.folder)
+    for kernel in now:
+        logger.info("compiling %s into %s", kernel, store.folder)
+    label = f"Compiling {now[0].spec}" if len(now) == 1 else "Compiling kernels"
+    background = [job(kernel, background=True) for kernel in later]
+    workers.run_all({kernel: job(kernel) for kernel in now}, finished, label, later=background)
+    return failures

@@ -82,9 +82,7 @@ def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher
 def build_ahead(specs: Iterable[Spec], device: torch.device) -> None:
     """Builds every missing kernel that these specs can take on the device, and returns when they are all there."""
     target = target_of(device)
-    for spec in dict.fromkeys(specs):
-        for kernel in records.family(spec, target.card, target.arch):
-            target.load(kernel, spec)
+    target.build(kernel for spec in dict.fromkeys(specs) for kernel in records.family(spec, target.card, target.arch))
 
 
 def forget() -> None:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from tir_kernels.compiler.link import ARCHS
 from tir_kernels.compiler.store import Store, compiler_digest
+from tir_kernels.compiler.toolkit import pytorch_cuda
+from tir_kernels.compiler.workers import no_fork
 
 
 def _path(text: str) -> Path:
@@ -13,14 +15,19 @@ def _path(text: str) -> Path:
 
 
 def cache_root() -> Path:
-    from platformdirs import user_cache_path  # here, so that a built directory runs without it
+    with no_fork:
+        from platformdirs import user_cache_path  # here, so that a built directory runs without it
 
     return _path(os.environ.get("TIR_KERNELS_CACHE") or str(user_cache_path("tir-kernels")))
 
 
 def cache() -> Store:
-    """A folder for each release and processor: those of old releases can be deleted whole."""
-    return Store(cache_root() / f"{compiler_digest()}-{platform.machine()}")
+    """A folder for each release, processor and major release of CUDA: those of old releases can be deleted whole.
+
+    Machines that share a home need not share a driver, and one for CUDA 12 cannot load what CUDA 13 built.
+    """
+    cuda = f"-cuda{pytorch_cuda()}" if pytorch_cuda() else ""
+    return Store(cache_root() / f"{compiler_digest()}-{platform.machine()}{cuda}")
 
 
 def built_directories() -> list[Store]:
@@ -39,11 +46,19 @@ def tuned_file() -> Path:
     return _path(name) if (name := os.environ.get("TIR_KERNELS_TUNED")) else default / "tuned.json"
 
 
-def may_compile() -> bool:
-    value = os.environ.get("TIR_KERNELS_JIT") or "1"
+def _is_on(variable: str) -> bool:
+    value = os.environ.get(variable) or "1"
     if value not in ("0", "1"):
-        raise ValueError(f"TIR_KERNELS_JIT is {value!r}, but must be 0 or 1")
+        raise ValueError(f"{variable} is {value!r}, but must be 0 or 1")
     return value == "1"
+
+
+def may_compile() -> bool:
+    return _is_on("TIR_KERNELS_JIT")
+
+
+def builds_in_background() -> bool:
+    return _is_on("TIR_KERNELS_BACKGROUND")
 
 
 def forced_arch() -> str | None:

@@ -1,6 +1,6 @@
 """A target is where kernels run. It chooses a spec's kernel for its card, and loads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -22,11 +22,19 @@ class Target:
         return records.choose(spec, sizes, self.card, self.arch)
 
     def relatives(self, kernel: Kernel, spec: Spec) -> list[Kernel]:
-        """What to build along with a missing kernel, so that no later change of sizes compiles anything."""
+        """What to build behind a missing kernel, so that a later change of sizes need not wait for a compiler.
+
+        Those of other specs come first, because the same call may want them next: the merge of split keys, say.
+        """
         kernels = records.family(spec, self.card, self.arch)
         if kernel not in kernels:
             return []
-        return [each for each in kernels if self.arch != "cpu" or each.spec == kernel.spec]
+        own = [each for each in kernels if each.spec == kernel.spec]
+        return own if self.arch == "cpu" else [*(each for each in kernels if each not in own), *own]
+
+    def build(self, kernels: Iterable[Kernel]) -> None:
+        """Makes sure that `load` will find each."""
+        modules.build(kernels, self.card)
 
     def load(self, kernel: Kernel, spec: Spec) -> Function:
         """tvm-ffi passes tensors by DLPack, and the launcher takes their device and PyTorch's current stream there."""
@@ -39,9 +47,10 @@ def arch_for(card: Card) -> str:
     wanted = [forced] if forced else list(ARCHS)
     if usable := [arch for arch in wanted if runs_on(arch, card.capability)]:
         return usable[-1]
+    later = " or later" if runs_on(wanted[0], ARCHS[wanted[0]] + 1) else ""
     raise ValueError(
         f"{card.name} has compute capability {card.capability / 10}, "
-        f"but the {wanted[0]} kernels need {ARCHS[wanted[0]] / 10}{' or later' * runs_on(wanted[0], 1000)}"
+        f"but the {wanted[0]} kernels need {ARCHS[wanted[0]] / 10}{later}"
     )
 
 

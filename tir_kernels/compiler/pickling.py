@@ -1,0 +1,75 @@
+"""How a job gets to a worker, which has imported nothing of the user's program and cannot import its `__main__`."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from tir_kernels.specs import Spec
+
+# What these define is sent by name. Other code is sent whole: importing its file would run the rest of that file too.
+LIBRARIES = {*sys.stdlib_module_names, "cloudpickle", "numpy", "tir_kernels", "torch", "tvm", "tvm_ffi"}
+FORMULAS = "tir_kernels.definitions.attention.formulas"  # imported, with TVM, by a program that defines one
+
+
+def _define_formula(name: str, expressions: Any) -> None:
+    formulas = sys.modules[FORMULAS]
+    *variables, bias = expressions
+    formulas._traced[name] = formulas.Traced(variables, bias)
+
+
+def _preparations(spec: Spec) -> list[Callable[[], object]]:
+    """The calls that teach a worker what this program has registered for the spec."""
+    name, formulas = getattr(spec, "formula", None), sys.modules.get(FORMULAS)
+    if formulas is None or name not in formulas._traced:
+        return []
+    traced = formulas._traced[name]
+    # As one object of TVM's, or the bias would come back with variables of its own.
+    return [partial(_define_formula, name, sys.modules["tvm_ffi"].convert([*traced.variables, traced.bias]))]
+
+
+def _users_module(value: object) -> ModuleType | None:
+    """The module that defines a function or class, if that is Python code outside LIBRARIES."""
+    if not isinstance(value, FunctionType | type) or (value.__module__ or "").partition(".")[0] in LIBRARIES:
+        return None
+    module = sys.modules.get(value.__module__)
+    return module if str(getattr(module, "__file__", "")).endswith(".py") else None
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.specs: list[Spec] = []
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Spec):
+            self.specs.append(value)
+        module = _users_module(value)
+        if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+            return super().reducer_override(value)
+        cloudpickle.register_pickle_by_value(module)  # for this value alone: the program may use cloudpickle too
+        try:
+            return super().reducer_override(value)
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def dumps(job: Callable[[], object]) -> bytes:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(job)
+    pickler.dump([call for spec in pickler.specs for call in _preparations(spec)])
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Callable[[], object]:
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    job = unpickler.load()
+    for prepare in unpickler.load():
+        prepare()
+    return job
