@@ -1,4 +1,8 @@
-"""Seconds from importing tir-kernels to a first result, in fresh processes: on an empty cache, then on the full one."""
+"""Seconds that a first call takes from empty caches, against a cold `torch.compile(flex_attention)`.
+
+Each runs alone, in a fresh process. PyTorch is imported and its device is ready before the clock starts, but importing
+tir-kernels or flex_attention counts.
+"""
 
 import os
 import subprocess
@@ -8,34 +12,45 @@ import time
 
 import torch
 
-OPERATORS = ("linear", "attention", "quantized_linear")
+PEER = "flex_attention"
+OPERATORS = ("linear", "attention")
+CACHES = ("TIR_KERNELS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def first_call(operator: str) -> float:
-    """PyTorch is imported and its device is ready before the clock starts."""
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    x = torch.ones(256, 128, dtype=torch.float16, device=device)
-    x.sum().item()
+def first_call(name: str) -> float:
+    device, size = ("cuda", 4096) if torch.cuda.is_available() else ("cpu", 128)
+    matrix = torch.randn(size, size, dtype=torch.bfloat16, device=device)
+    heads = torch.randn(2, 16, size, 128, dtype=torch.bfloat16, device=device)
+    matrix.sum().item()
     start = time.perf_counter()
-    import tir_kernels as tk
+    if name == PEER:
+        from torch.nn.attention.flex_attention import flex_attention
 
-    calls = {
-        "linear": lambda: tk.linear(x, x),
-        "attention": lambda: tk.attention(*[x[None, None]] * 3),
-        "quantized_linear": lambda: tk.quantized_linear(x, tk.quantize(x)),
-    }
-    calls[operator]().cpu()
+        result = torch.compile(flex_attention)(heads, heads, heads)
+    else:
+        import tir_kernels as tk
+
+        result = tk.linear(matrix, matrix) if name == "linear" else tk.attention(heads, heads, heads)
+    result.flatten()[0].item()
     return time.perf_counter() - start
 
 
+def cold(name: str) -> float:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        variables = os.environ | {cache: f"{folder}/{cache}" for cache in CACHES} | {"TIR_KERNELS_PATH": ""}
+        return float(subprocess.check_output([sys.executable, __file__, name], env=variables))
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        variables = os.environ | {"TIR_KERNELS_CACHE": cache, "TIR_KERNELS_PATH": ""}
-        for state in ("empty cache", "full cache"):
-            commands = {name: [sys.executable, __file__, name] for name in OPERATORS}
-            running = {name: subprocess.Popen(x, env=variables, stdout=subprocess.PIPE) for name, x in commands.items()}
-            print(f"{state}: " + ", ".join(f"{name} {float(x.communicate()[0]):.2f} s" for name, x in running.items()))
+    peer = cold(PEER)
+    print(f"torch.compile({PEER}): {peer:.2f} s")
+    for name in OPERATORS:
+        seconds = cold(name)
+        print(f"{name}: {seconds:.2f} s, {peer / seconds:.1f}x")
 
 
 if __name__ == "__main__":
-    print(first_call(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        print(first_call(sys.argv[1]))
+    else:
+        main()

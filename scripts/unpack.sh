@@ -6,7 +6,10 @@ tir_kernels_setup() {
   python3 -m pip install --quiet --no-index --no-deps --upgrade --target "$pack/site" "$pack"/wheels/*.whl || return
   export PYTHONPATH="$PWD:$pack/site${PYTHONPATH:+:$PYTHONPATH}"
   if [[ -f $pack/tvm.tar.xz && ! -f $pack/site/tvm.unpacked ]]; then
-    tar -xf "$pack/tvm.tar.xz" -C "$pack/site" && touch "$pack/site/tvm.unpacked" || return
+    tar -xf "$pack/tvm.tar.xz" -C "$pack/site" || return
+    # As pip would have. Otherwise the first call compiles TVM's Python before its own kernel.
+    python3 -m compileall -qq -j 0 "$pack/site/tvm"
+    touch "$pack/site/tvm.unpacked"
   fi
   if [[ -d $pack/kernels ]]; then
     python3 -m tir_kernels build --link-only --out "$pack/kernels" "$@" || return

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from tvm_ffi import libinfo
 
 from tir_kernels.compiler import nvrtc
+from tir_kernels.compiler.pointers import narrow_shared_pointers
 from tir_kernels.compiler.toolkit import BuildError, find_toolkit, run
 
 HERE = Path(__file__).parent
@@ -34,18 +35,9 @@ def _virtual(arch: str) -> str:
     return arch.replace("sm_", "compute_")
 
 
-def _with_shared_pointers(code: str) -> str:
-    """Gives the pointers into shared memory the type that keeps their arithmetic in 32 bits (see prelude.h)."""
-    for pool in re.findall(r"extern __shared__ .* (\w+)\[\];", code):
-        start = f"((char*){pool})"
-        code = re.sub(rf"(?m)^( +)([\w ]+)\* (\w+ = .*{re.escape(start)})", r"\1SharedPointer<\2> \3", code)
-        code = code.replace(start, f"SharedPointer<char>({pool})")
-    return code
-
-
 def compile_kernel(source: str, arch: str) -> nvrtc.Compiled:
     """The device's half of an emitted file."""
-    return nvrtc.compile_device(_with_shared_pointers(source.partition(LAUNCHER_START)[0]), arch)
+    return nvrtc.compile_device(narrow_shared_pointers(source.partition(LAUNCHER_START)[0]), arch)
 
 
 def ptx(source: str, arch: str = "sm_80") -> str:

@@ -26,13 +26,18 @@ template <bool, class> struct enable_if;
 template <bool, class, class> struct conditional;
 }  // namespace cuda::std
 
-// A pointer into shared memory, as the 32-bit address that the hardware takes. nvcc keeps such pointers in 32 bits by
-// itself. NVRTC widens each offset to 64, after which its constant part no longer becomes the instruction's immediate:
-// two or three more instructions for every access.
+// A pointer into shared memory, as the 32-bit address that the hardware takes. pointers.py says why.
 template <class T> struct SharedPointer {
   unsigned address;
 
   __device__ __forceinline__ SharedPointer(void* pointer) : address(__cvta_generic_to_shared(pointer)) {}
+  // The compiler cannot see through the new address, so it leaves a constant that is added later on its own.
+  __device__ __forceinline__ SharedPointer from(unsigned index) const {
+    SharedPointer moved = *this;
+    moved.address += index * unsigned(sizeof(T));
+    asm("" : "+r"(moved.address));
+    return moved;
+  }
   __device__ __forceinline__ T* operator+(unsigned index) const {
     return static_cast<T*>(__cvta_shared_to_generic(address + index * unsigned(sizeof(T))));
   }

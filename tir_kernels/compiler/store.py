@@ -18,7 +18,7 @@ PACKAGE = Path(__file__).parents[1]
 # All that decides a module's code.
 SOURCES = (
     *(f"{layer}/**/*.py" for layer in ("specs", "definitions", "intrinsics", "lowering", "schedules")),
-    *(f"compiler/{name}" for name in ("emit.py", "scheduling.py", "link.py", "nvrtc.py", "*.h", "*.c")),
+    *(f"compiler/{name}" for name in ("emit.py", "scheduling.py", "link.py", "nvrtc.py", "pointers.py", "*.h", "*.c")),
 )
 
 
