@@ -19,10 +19,9 @@ fi
 # The copy is made last, so an install that was interrupted runs again, as does one whose dependencies have changed.
 if ! cmp -s pyproject.toml .venv/installed.toml; then
   echo "Installing tir-kernels and its dependencies into .venv"
-  # First and alone, so that pip fits the compiler to PyTorch's CUDA. A PyTorch that is already there is kept.
+  # A PyTorch that is already there is kept. A CUDA build brings the compiler, and a CPU build needs it as an extra.
   python -m pip show --quiet torch 2>/dev/null || python -m pip install --quiet "${TORCH:-torch==2.13.0}"
-  # Where PyTorch pins no compiler, the oldest: a driver cannot load the PTX of a later CUDA than its own.
-  python -m pip show --quiet cuda-toolkit 2>/dev/null || python -m pip install --quiet 'cuda-toolkit==13.0.*'
-  python -m pip install --quiet --editable '.[dev]'
+  extras=$(python -W ignore -c 'import torch; print("dev" if torch.version.cuda else "dev,cuda13")')
+  python -m pip install --quiet --editable ".[$extras]"
   cp pyproject.toml .venv/installed.toml
 fi

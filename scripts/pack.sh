@@ -31,7 +31,7 @@ done
 source "$(dirname "$0")/environment.sh"
 mkdir -p "$out"
 
-# What an image with PyTorch, nvcc, pytest, typer and matplotlib still lacks, in the releases installed here.
+# What an image with PyTorch, cloudpickle, pytest, typer and matplotlib still lacks, in the releases installed here.
 mapfile -t wheels < <(python -m pip freeze | grep -iE '^(apache-tvm-ffi|platformdirs)==')
 rm -f "$out"/wheels/*.whl
 python -m pip download --quiet --no-deps --only-binary=:all: --python-version "$version" \

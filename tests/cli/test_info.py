@@ -18,7 +18,7 @@ def run(*arguments, status=0):
 def test_describes_the_installation(cold):
     output = run()
     assert torch.__version__.split("+")[0] in output
-    assert "bin/nvcc" in output and f"{cold}/" in output
+    assert "libnvrtc.so" in output and f"{cold}/" in output
 
 
 def test_names_the_kernel_that_the_call_runs(cold, monkeypatch):

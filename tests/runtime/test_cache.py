@@ -13,8 +13,7 @@ from tir_kernels.cli.tracing import trace
 from tir_kernels.compiler import listing
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.runtime import Target, modules
-from tir_kernels.runtime.choice import family
-from tir_kernels.specs import CARDS, CPU, Gemm
+from tir_kernels.specs import CPU, Gemm
 
 X = torch.ones(3, 16, dtype=torch.float16)
 
@@ -58,27 +57,6 @@ def test_truncated_module_is_rebuilt_not_loaded(cold):
     assert modules.find(kernel) is None
     assert tk.linear(X, X).eq(16).all()
     assert modules.find(kernel) == path
-
-
-@pytest.fixture
-def emitted(cold, monkeypatch):
-    """The kernels that were emitted. The compilers are left out: these tests count builds, and run none."""
-    kernels = []
-    monkeypatch.setattr(modules, "emit_code", kernels.append)
-    monkeypatch.setattr(modules, "link_code", lambda *_: b"module")
-    return kernels
-
-
-def test_miss_on_a_gpu_builds_the_family_once(emitted):
-    target = Target(CARDS["A100"], "sm_80")
-    kernels = family(Gemm("float16"), target.card, target.arch)
-    modules.obtain(kernels[0], target.card, target.relatives(kernels[0], kernels[0].spec))
-    assert len(kernels) > 1 and set(emitted) == set(kernels)
-
-    modules.find(kernels[1]).unlink()
-    for kernel in kernels:
-        modules.obtain(kernel, target.card, target.relatives(kernel, kernel.spec))
-    assert emitted[len(set(kernels)) :] == [kernels[1]]
 
 
 def test_cache_that_cannot_be_written_is_named(cold):

@@ -1,4 +1,4 @@
-"""What nvcc makes of the kernels that models use most: the tensor cores' instructions, and no spilled register."""
+"""What NVRTC makes of the kernels that models use most: the tensor cores' instructions, and no spilled register."""
 
 import re
 
@@ -7,8 +7,7 @@ import pytest
 from tests.hopper import is_specialized
 from tests.schedules.catalog import cards_for, chosen, is_twin, parameters
 from tests.simulator import source_of
-from tir_kernels.compiler.link import ARCHS, ptx
-from tir_kernels.compiler.toolkit import find_toolkit, run
+from tir_kernels.compiler.link import ARCHS, compile_kernel
 from tir_kernels.specs import Attention, AttentionBackward, Gemm, QuantizedMatmul
 
 AMPERE, HOPPER = ["mma.sync", "ldmatrix", "cp.async"], ["wgmma.mma_async", "cp.async.bulk.tensor"]
@@ -39,13 +38,11 @@ def usual(kernel):
 
 
 @pytest.mark.parametrize("kernel", parameters(kernels(slice(None)), filter(usual, kernels(slice(1)))))
-def test_uses_the_tensor_cores_and_spills_nothing(kernel, tmp_path):
-    code, wanted = ptx(source_of(kernel), kernel.arch), HOPPER if is_specialized(kernel) else AMPERE
-    assert [instruction for instruction in wanted if instruction not in code] == []
+def test_uses_the_tensor_cores_and_spills_nothing(kernel):
+    compiled, wanted = compile_kernel(source_of(kernel), kernel.arch), HOPPER if is_specialized(kernel) else AMPERE
+    assert [instruction for instruction in wanted if instruction.encode() not in compiled.ptx] == []
 
-    (tmp_path / "kernel.ptx").write_text(code)
-    log = run([find_toolkit().nvcc, "-cubin", f"-arch={kernel.arch}", "-Xptxas=-v", "kernel.ptx"], str(tmp_path))
-    stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
+    stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups())
     if 0 < stores <= 56 and kernel.spec in SPILLING and not is_specialized(kernel):
         pytest.xfail(f"spills {stores} bytes")
     assert (stack, stores) == (0, 0)

@@ -9,7 +9,6 @@ import tir_kernels as tk
 from tir_kernels import kinds, runtime
 from tir_kernels.cli import app
 from tir_kernels.compiler import listing, manifest
-from tir_kernels.compiler.stages import emit_code
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.runtime import modules, records, settings
 from tir_kernels.specs import CARDS, CPU, Card, Gemm, GemmConfig, Kernel, QuantizedMatmul
@@ -88,12 +87,12 @@ def test_record_that_no_longer_applies_is_skipped_with_a_warning(old, new, messa
 
 
 def test_record_that_cannot_be_built_leaves_the_call_working(monkeypatch):
-    def emit(kernel):
+    def obtain(kernel, *rest, obtain=modules.obtain):
         if kernel.config == config:
             raise BuildError("cannot emit it")
-        return emit_code(kernel)
+        return obtain(kernel, *rest)
 
-    monkeypatch.setattr(modules, "emit_code", emit)
+    monkeypatch.setattr(modules, "obtain", obtain)
     x, config = torch.ones(3, 16, dtype=torch.float16), GemmConfig(4, 64, 128, staged=True)
     add(settings.tuned_file(), Kernel(SPEC, config, "cpu"), (1, 3, 3, 16), CPU)
     with pytest.warns(UserWarning, match="record 1 of .* is skipped: cannot emit"):

@@ -39,7 +39,7 @@ def _installation() -> Iterator[tuple[str, str]]:
         yield "GPU", "none"
     for label, store in [*(("built", each) for each in settings.built_directories()), ("cache", settings.cache())]:
         if not os.access(store.folder, os.R_OK | os.X_OK):
-            yield label, f"{store.folder}: not there, or cannot be read"
+            yield label, f"{store.folder}: not there, or not readable"
             continue
         paths = list(store.folder.glob("*.so"))
         stale = sum(compiler_digest() not in path.name for path in paths)

@@ -9,7 +9,9 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
+import tvm_ffi
 
+from tir_kernels.kinds.kind import kind_of, register
 from tir_kernels.specs import Spec
 
 # What these define is sent by name. Other code is sent whole: importing its file would run the rest of that file too.
@@ -25,17 +27,24 @@ def _define_formula(name: str, expressions: Any) -> None:
 
 def _preparations(spec: Spec) -> list[Callable[[], object]]:
     """The calls that teach a worker what this program has registered for the spec."""
+    calls: list[Callable[[], object]] = []
+    if _is_users(type(spec)):
+        calls.append(partial(register, kind_of(spec)))
     name, formulas = getattr(spec, "formula", None), sys.modules.get(FORMULAS)
-    if formulas is None or name not in formulas._traced:
-        return []
-    traced = formulas._traced[name]
-    # As one object of TVM's, or the bias would come back with variables of its own.
-    return [partial(_define_formula, name, sys.modules["tvm_ffi"].convert([*traced.variables, traced.bias]))]
+    if formulas is not None and name in formulas._traced:
+        traced = formulas._traced[name]
+        # As one object of TVM's, or the bias would come back with variables of its own.
+        calls.append(partial(_define_formula, name, tvm_ffi.convert([*traced.variables, traced.bias])))
+    return calls
+
+
+def _is_users(value: FunctionType | type) -> bool:
+    return (value.__module__ or "").partition(".")[0] not in LIBRARIES
 
 
 def _users_module(value: object) -> ModuleType | None:
     """The module that defines a function or class, if that is Python code outside LIBRARIES."""
-    if not isinstance(value, FunctionType | type) or (value.__module__ or "").partition(".")[0] in LIBRARIES:
+    if not isinstance(value, FunctionType | type) or not _is_users(value):
         return None
     module = sys.modules.get(value.__module__)
     return module if str(getattr(module, "__file__", "")).endswith(".py") else None

@@ -1,7 +1,7 @@
 """A folder of built kernels: the cache, or what `tir-kernels build` writes.
 
 A file's name is its key: spec, architecture, config and the compiler's digest. Its last line is a checksum of that name
-and its content, which the compilers and the loader both ignore. So a file that was cut short, altered or renamed counts as
+and its content, which compilers and the loader ignore. So a file that was cut short, altered or renamed counts as
 absent, and no index has to be kept in step with the files.
 """
 
