@@ -1,6 +1,8 @@
 """Fresh processes, for what only shows in one: a cold cache, a killed build, a machine without TVM."""
 
 import os
+import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +23,16 @@ def without_tvm(folder):
     return {"PYTHONPATH": os.pathsep.join([str(blocker), str(ROOT), os.environ.get("PYTHONPATH", "")])}
 
 
-def start(*arguments, **variables):
-    """Python, in a process group of its own."""
+def watched_gcc(folder, first):
+    """A PATH whose gcc runs a line of shell, then the real one."""
+    folder.mkdir()
+    (folder / "gcc").write_text(f'#!/bin/sh\n{first}\nexec {shlex.quote(shutil.which("gcc"))} "$@"\n')
+    (folder / "gcc").chmod(0o755)
+    return f"{folder}{os.pathsep}{os.environ['PATH']}"
+
+
+def start(*arguments, before=None, **variables):
+    """Python, in a process group of its own. The new process calls `before` first."""
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         cwd=ROOT,
@@ -30,6 +40,7 @@ def start(*arguments, **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        preexec_fn=before,
         start_new_session=True,
     )
 

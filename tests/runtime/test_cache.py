@@ -1,6 +1,5 @@
 import os
 import shlex
-import shutil
 import signal
 import time
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 import tir_kernels as tk
-from tests.programs import LINEAR, finish, python, start, without_tvm
+from tests.programs import LINEAR, finish, python, start, watched_gcc, without_tvm
 from tir_kernels.cli.tracing import trace
 from tir_kernels.compiler import listing
 from tir_kernels.compiler.toolkit import BuildError
@@ -16,14 +15,6 @@ from tir_kernels.runtime import Target, modules
 from tir_kernels.specs import CPU, Gemm
 
 X = torch.ones(3, 16, dtype=torch.float16)
-
-
-def watched_gcc(folder, first):
-    """A PATH whose gcc runs a line of shell, then the real one."""
-    folder.mkdir()
-    (folder / "gcc").write_text(f'#!/bin/sh\n{first}\nexec {shlex.quote(shutil.which("gcc"))} "$@"\n')
-    (folder / "gcc").chmod(0o755)
-    return f"{folder}{os.pathsep}{os.environ['PATH']}"
 
 
 def test_processes_share_a_cold_cache_though_its_first_builder_is_killed(cold, tmp_path):

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from tir_kernels.kinds import kind_of
 from tir_kernels.specs import Config, Kernel, Spec
 
 PACKAGE = Path(__file__).parents[1]
 # All that decides a module's code.
 SOURCES = (
-    *(f"{layer}/**/*.py" for layer in ("specs", "definitions", "intrinsics", "lowering", "schedules")),
+    *(f"{layer}/**/*.py" for layer in ("specs", "kinds", "definitions", "intrinsics", "lowering", "schedules")),
     *(f"compiler/{name}" for name in ("emit.py", "scheduling.py", "link.py", "nvrtc.py", "pointers.py", "*.h", "*.c")),
 )
 
@@ -39,8 +40,13 @@ def spec_key(kernel: Kernel) -> str:
     return f"{kernel.spec.operator}-{kernel.spec.dtype}-{_hash(kernel.spec)}-{kernel.arch}"
 
 
+def _code_digest(kernel: Kernel) -> str:
+    """Of this package's compiler, and then of the source of a kind that a user has defined."""
+    return compiler_digest() + kind_of(kernel.spec).source_digest()
+
+
 def key(kernel: Kernel) -> str:
-    return f"{spec_key(kernel)}-{_hash(kernel.config)}-{compiler_digest()}"
+    return f"{spec_key(kernel)}-{_hash(kernel.config)}-{_code_digest(kernel)}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -91,5 +97,6 @@ class Store:
         return self.read(kernel, suffix) is not None
 
     def stale(self, kernel: Kernel) -> list[Path]:
-        """The files that other releases built for this kernel's spec."""
-        return sorted(path for path in self.folder.glob(f"{spec_key(kernel)}-*") if compiler_digest() not in path.name)
+        """The files that were built for this kernel's spec from other code."""
+        paths = self.folder.glob(f"{spec_key(kernel)}-*")
+        return sorted(path for path in paths if f"-{_code_digest(kernel)}." not in path.name)

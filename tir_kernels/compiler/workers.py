@@ -157,7 +157,7 @@ class Worker(_Process):
         with _server_connection() as server:
             ours, theirs = Pipe()
             super().__init__(ours)
-            with theirs:
+            with theirs, suppress(ConnectionError):  # `result` reports that the server has died
                 server.send(("worker", niceness))
                 send_handle(server, theirs.fileno(), None)
                 send_handle(server, self.output, None)
@@ -175,7 +175,7 @@ class Worker(_Process):
             printed = self.new_output() or (_server.new_output() if _server in _open else "")
             self.close()
             cause = printed[-4000:].strip() or "It printed nothing: was it killed for lack of memory?"
-            return Failed(f"the process that compiles has died. {cause}")
+            return Failed(f"the process that compiles has died. It writes its scratch files under TMPDIR.\n{cause}")
         tell(self.new_output())
         return result
 

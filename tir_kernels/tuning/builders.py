@@ -1,19 +1,20 @@
 """Builds candidates in parallel processes, and learns from ptxas how many bytes of registers each one spills."""
 
-import multiprocessing
 import re
+import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from importlib.util import find_spec
-from queue import SimpleQueue
+from contextlib import closing
+from functools import partial
 
 from tir_kernels.compiler.link import link_cpu, link_cuda_verbosely
 from tir_kernels.compiler.stages import code_suffix, emit_code
 from tir_kernels.compiler.store import Store
-from tir_kernels.compiler.toolkit import BuildError
+from tir_kernels.compiler.workers import Failed, Worker
 from tir_kernels.specs import Card, Kernel
-from tir_kernels.tuning.child import Child, Failure
 
 SECONDS = 300  # for one build
+POLLING_SECONDS = 0.1
 NICENESS = 10  # the search and the measurements must not wait for a core
 
 
@@ -23,17 +24,29 @@ def spilled(store: Store, kernel: Kernel) -> int | None:
     return int(text) if text and store.has(kernel) else None
 
 
-def build(store: Store, kernel: Kernel, card: Card) -> int | str:
-    """The bytes spilled, or what went wrong. Code that was emitted earlier is used, and then TVM is not needed."""
-    try:
-        code = store.read(kernel, code_suffix(kernel)) or emit_code(kernel)
-        if kernel.arch == "cpu":
-            module, log = link_cpu(code), ""
-        else:
-            module, log = link_cuda_verbosely(code.decode(), kernel.arch, [card.capability])
-    except BuildError as error:
-        return f"unbuilt: {' '.join(str(error).split())[:600]}"
-    spills = max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
+def _compile(kernel: Kernel, emitted: bytes | None, card: Card) -> tuple[bytes, int]:
+    """The module, and the bytes that it spills. Code that was emitted earlier is used, and then TVM is not needed."""
+    code = emitted or emit_code(kernel)
+    if kernel.arch == "cpu":
+        return link_cpu(code), 0
+    module, log = link_cuda_verbosely(code.decode(), kernel.arch, [card.capability])
+    return module, max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
+
+
+def build(store: Store, kernel: Kernel, card: Card, stopped: Callable[[], bool] = lambda: False) -> int | str:
+    """The bytes spilled, or what went wrong. Each candidate has a fresh worker, as one may hang or crash its own."""
+    deadline = time.monotonic() + SECONDS
+    with closing(Worker(NICENESS)) as worker:
+        worker.start(partial(_compile, kernel, store.read(kernel, code_suffix(kernel)), card))
+        while not worker.connection.poll(POLLING_SECONDS):
+            if stopped():
+                return "unbuilt: stopped"
+            if time.monotonic() > deadline:
+                return f"unbuilt: hung: no answer in {SECONDS} s"
+        result = worker.result()
+    if isinstance(result, Failed):
+        return f"unbuilt: {' '.join(result.message.split())[:600]}"
+    module, spills = result
     store.write(kernel, ".so", module)
     store.write(kernel, ".spills", str(spills).encode())
     return spills
@@ -41,28 +54,13 @@ def build(store: Store, kernel: Kernel, card: Card) -> int | str:
 
 class Builders:
     def __init__(self, store: Store, card: Card, jobs: int) -> None:
-        # Forks of one process that has imported everything: each would otherwise spend seconds on PyTorch and TVM.
-        multiprocessing.set_forkserver_preload([__name__, *["tir_kernels.compiler.emit"] * bool(find_spec("tvm"))])
         self.store, self.card, self.closed = store, card, False
         self.threads = ThreadPoolExecutor(jobs)
-        self.children: list[Child] = []
-        self.idle: SimpleQueue[Child | None] = SimpleQueue()
         self.futures: dict[Kernel, Future[int | str]] = {}
-        for _ in range(jobs):
-            self.idle.put(None)
 
     def _build(self, kernel: Kernel) -> int | str:
-        if (spills := spilled(self.store, kernel)) is not None:
-            return spills
-        child = self.idle.get()
-        try:
-            if child is None:
-                self.children.append(child := Child("forkserver", NICENESS))
-            return "unbuilt: stopped" if self.closed else child.call(SECONDS, build, self.store, kernel, self.card)
-        except Failure as failure:
-            return f"unbuilt: {failure}"
-        finally:
-            self.idle.put(child)
+        spills = spilled(self.store, kernel)
+        return build(self.store, kernel, self.card, lambda: self.closed) if spills is None else spills
 
     def submit(self, kernel: Kernel) -> Future[int | str]:
         if kernel not in self.futures:
@@ -75,9 +73,4 @@ class Builders:
 
     def close(self) -> None:
         self.closed = True
-        self.threads.shutdown(wait=False, cancel_futures=True)
-        for child in list(self.children):
-            child.close()
-        self.threads.shutdown()
-        for child in self.children:  # those that were still starting
-            child.close()
+        self.threads.shutdown(cancel_futures=True)

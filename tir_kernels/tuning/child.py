@@ -16,7 +16,7 @@ class Failure(Exception):
     """A call raised, crashed its process or ran out of time."""
 
 
-def _settle(niceness: int) -> None:
+def _settle() -> None:
     """In a process group of its own, which ends whole, with any compiler that it started, when the parent does."""
 
     def watch() -> None:
@@ -24,17 +24,16 @@ def _settle(niceness: int) -> None:
         os.killpg(0, signal.SIGKILL)
 
     os.setsid()
-    os.nice(niceness)
     Thread(target=watch, daemon=True).start()
 
 
 class Child:
-    def __init__(self, method: str = "spawn", niceness: int = 0) -> None:
-        self.context, self.niceness, self.closed = multiprocessing.get_context(method), niceness, False
+    def __init__(self) -> None:
+        self.closed = False
         self._start()
 
     def _start(self) -> None:
-        self.pool = ProcessPoolExecutor(1, self.context, _settle, (self.niceness,))
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle)
         self.pid: Future[int] = self.pool.submit(os.getpid)
 
     def _kill(self) -> None:
