@@ -21,7 +21,7 @@ ARCHS = {"sm_80": 80, "sm_90a": 90}
 
 LAUNCHER_START = "#include <tvm/ffi/c_api.h>"
 REPLACED_HEADERS = re.compile(r"#include <(cuda_runtime|tvm/ffi/function|tvm/ffi/extra/cuda/device_guard)\.h>")
-PROTOTYPE = re.compile(r'^extern "C" __global__ void .*?(\w+)\(([^()]*)\);$', re.MULTILINE)
+PROTOTYPE = re.compile(r"__global__ void (?:__\w+__\([^()]*\) )*(\w+)\(([^()]*)\)")
 HOST_FLAGS = ("-std=c++17", "-w", "-pipe", "-fPIC", "-fvisibility=hidden")
 PTX = 0  # in place of a capability, as launcher.h has it
 
@@ -47,10 +47,10 @@ def ptx(source: str, arch: str = "sm_80") -> str:
 def _compile_launcher(source: str, folder: str) -> None:
     """Writes launcher.o. The launcher casts its arguments to the types of the kernel's, so it gets a stub of that."""
     device, start, launcher = source.partition(LAUNCHER_START)
-    prototypes = PROTOTYPE.findall(device)
+    prototypes = dict(PROTOTYPE.findall(device))  # TVM declares a kernel, and then defines it
     if len(prototypes) != 1:
         raise BuildError(f"a module launches one kernel, but this one has {len(prototypes)}")
-    name, parameters = prototypes[0]
+    name, parameters = prototypes.popitem()
     # All pointers are passed alike, so the host need not know the device's types.
     parameters = re.sub(r"[^,]*\*[^,]*", "void*", parameters.replace("__grid_constant__", ""))
     lines = [
