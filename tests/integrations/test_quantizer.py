@@ -70,8 +70,9 @@ def test_offloaded_layers_are_quantized_run_and_saved(device, tmp_path, family):
     expected = checkpoint(tmp_path / "float", family).to(device)
     blocks = next(name for name, x in expected.named_modules() if isinstance(x, torch.nn.ModuleList))
     base = blocks.partition(".")[0]
-    places = {f"{base}.{name}": str(device) for name, _ in expected.base_model.named_children()}
-    places = places | {"lm_head": str(device), f"{blocks}.0": "cpu", f"{blocks}.1": "disk"}
+    main = f"{device.type}:0"  # which accelerate takes for another device than "cpu"
+    places = {f"{base}.{name}": main for name, _ in expected.base_model.named_children()}
+    places = places | {"lm_head": main, f"{blocks}.0": "cpu", f"{blocks}.1": "disk"}
     del places[blocks]
 
     model = load(tmp_path / "float", device_map=places, offload_folder=tmp_path / "offload")
@@ -80,7 +81,7 @@ def test_offloaded_layers_are_quantized_run_and_saved(device, tmp_path, family):
     for each in (model, again):
         assert quantized_names(each) == quantized_names(expected)
         assert torch.equal(logits_of(each, device), logits_of(expected))
-        assert each.get_submodule(quantized_names(each)[-1]).weight.device.type == "meta"
+        assert {each.get_submodule(name).weight.device.type for name in quantized_names(each)} == {"meta"}
 
 
 def test_an_automatic_device_map_counts_the_quantized_bytes(tmp_path):
@@ -129,13 +130,23 @@ def test_a_quantized_head_that_was_tied_comes_back_quantized(tmp_path):
     assert type(loaded.lm_head) is torch.nn.Linear and loaded.lm_head.weight is loaded.model.embed_tokens.weight
 
 
-def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_path):
+@pytest.mark.parametrize("part", ["model", "model.layers.0", "model.layers.0.mlp"])
+def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_path, monkeypatch, part):
     model = small("qwen2", dtype=torch.float16)
-    part = tk.quantize_model(model.model.layers[0], **OPTIONS)
+    tk.quantize_model(model.get_submodule(part), **OPTIONS)
     model.save_pretrained(tmp_path)
-    assert torch.equal(tk.load_quantized(tmp_path).model.layers[0].mlp.up_proj.weight, part.mlp.up_proj.weight)
+    assert_same_state(tk.load_quantized(tmp_path).get_submodule(part), model.get_submodule(part))
+    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "tir_kernels")
     with pytest.raises(RuntimeError, match="mismatched"):
         AUTO.from_pretrained(tmp_path)
+
+
+def test_a_weight_that_checkpoints_name_without_its_layer_saves_and_loads(tmp_path):
+    model = checkpoint(tmp_path / "float")
+    model.save_pretrained(tmp_path / "quantized")
+    # As a family does whose original checkpoints hold a bare parameter where transformers has a linear layer.
+    loaded = AUTO.from_pretrained(tmp_path / "quantized", key_mapping={r"up_proj(?!\.weight)": "up_proj.weight"})
+    assert_same_state(loaded, model)
 
 
 def test_the_saved_tensors_are_a_state_dict_too(tmp_path):
@@ -232,6 +243,13 @@ def test_a_folder_of_release_0_1_0_loads_and_saves_anew(tmp_path):
         assert len(quantized_names(model)) == 4
         model.set_attn_implementation("eager")
         torch.testing.assert_close(model(saved["input_ids"]).logits, saved["logits"], rtol=0, atol=2e-3)
+
+
+def test_renamed_tensors_take_the_dtype_that_is_asked_for(tmp_path):
+    checkpoint(tmp_path, "gpt_neox").save_pretrained(tmp_path)  # its head is saved as "embed_out"
+    model = tk.load_quantized(tmp_path, dtype=torch.bfloat16)
+    layer = model.get_submodule(quantized_names(model)[0])
+    assert {x.dtype for x in model.parameters()} == {layer.weight.dtype} == {torch.bfloat16}
 
 
 def test_a_state_and_a_pickle_of_release_0_1_0_load_whole():

@@ -109,7 +109,8 @@ def output_heads(model: nn.Module) -> Iterator[nn.Module]:
         base = set(getattr(module, "base_model", module).modules())
         beside = [layer for layer in module.modules() if is_linear(layer) and layer not in base]
         yield from beside[-1:]
-        yield from (layer for layer in beside if outputs_of(layer) == getattr(module.config, "num_labels", None))
+        labels = getattr(module.config, "num_labels", None)
+        yield from (x for x in (*beside, *module.children()) if is_linear(x) and outputs_of(x) == labels)
 
     # In any other model, it is a last layer with one output for each row of an embedding.
     linears = [module for module in model.modules() if is_linear(module)]

@@ -42,11 +42,6 @@ def marker() -> Tensor:
     return torch.empty(0, dtype=torch.uint8)
 
 
-def add_marker(layer: object, state: dict[str, Tensor], prefix: str, metadata: object) -> None:
-    """A hook for a layer's `state_dict`."""
-    state.setdefault(f"{prefix}weight", marker())
-
-
 def is_marker(tensor: object) -> bool:
     return isinstance(tensor, Tensor) and tensor.shape == (0,)
 

@@ -1,7 +1,6 @@
 """Hugging Face transformers, which is imported only when one of these functions is called."""
 
 import os
-import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from typing import Any
@@ -46,8 +45,10 @@ def quantize_model(
     """
     skip = read_skip(skip)
     quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, skip=skip)
-    if "transformers.modeling_utils" in sys.modules:  # or else it holds no transformers model
-        from tir_kernels.integrations.transformers.quantizer import adopt, mark_if_a_part
+    classes = {base for module in model.modules() for base in type(module).__mro__}
+    if any(kind.__module__.startswith(("transformers.models.", "transformers.modeling_utils")) for kind in classes):
+        from tir_kernels.integrations.transformers.quantizer import adopt
+        from tir_kernels.integrations.transformers.saving import mark_if_a_part
 
         adopt(model, QuantizationConfig(bits, group_size, symmetric, skip))
         mark_if_a_part(model)

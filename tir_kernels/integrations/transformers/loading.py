@@ -62,7 +62,8 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
         config=config,
         state_dict=state,
         dtype=dtype,
-        device_map=None if stand_ins else {"": device},  # moving a stand-in would make a whole matrix of it
+        # Repacking is far quicker on a GPU. But moving a stand-in there would make a whole matrix of it.
+        device_map={"": device} if scheme is SAVED and transformers.utils.is_accelerate_available() else None,
         attn_implementation=None if any(map(has_its_own_attention, families)) else NAME,
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # refused below, by name

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -24,7 +24,7 @@ from tir_kernels.quantization.layout import is_distributed
 from tir_kernels.quantization.linears import is_linear, matrix_of
 from tir_kernels.quantization.report import report
 from tir_kernels.quantization.selection import Left, choose_layers, warn_of_surprises
-from tir_kernels.quantization.state import KEYS, add_marker, read_state
+from tir_kernels.quantization.state import KEYS, read_state
 
 VERSION = 1  # of the entry in config.json
 
@@ -87,9 +87,11 @@ class Quantizer(HfQuantizer):
     def forget(self) -> None:
         """Empties what is known of the model being loaded."""
         self.chosen: set[str] = set()  # names of weights
+        self.dtypes: dict[str, torch.dtype] = {}  # that each parameter is to have
         self.left: dict[Any, Left] = {}
         self.arrived: dict[Any, QuantizedWeight] = {}  # by layer; the words, which the layer holds, are on meta here
         self.errors: list[str] = []
+        self.conversions: list[Any] = []  # those of ours, which saving must not run backwards
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # A folder of release 0.1.0 does not say in its config that it is quantized.
@@ -98,15 +100,17 @@ class Quantizer(HfQuantizer):
         skip = self.quantization_config.entries_to_skip()
         layers, self.left = choose_layers(model, skip)
         tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
-        in_float32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
+        kept = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.config.dtype)]
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self.dtypes[name] = torch.float32 if any(re.search(x, name) for x in kept) else parameter.dtype
         for layer, names in layers.items():
-            weights = {f"{name}.weight" for name in names}
-            if len(weights) > 1 or weights & tied:  # transformers ties parameters, and only after loading them
+            weight = f"{names[0]}.weight"
+            if len(names) > 1 or weight in tied:  # transformers ties parameters, and only after loading them
                 self.left[layer] = Left.TIED
-            elif any(re.search(pattern, name) for pattern in in_float32 for name in weights):
+            elif self.dtypes[weight] != layer.weight.dtype:
                 self.left[layer] = Left.FLOAT32
             else:
-                self.chosen |= weights
+                self.chosen.add(weight)
         if not self.pre_quantized:
             warn_of_surprises(model, skip, self.left)
 
@@ -125,8 +129,12 @@ class Quantizer(HfQuantizer):
         return Arrival(self)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
-        """The first converter that matches a key takes it. Ours collects the keys of a saved layer."""
-        return [WeightConverter(list(saving.PATTERNS.values()), ".weight", [Arrival(self)]), *weight_conversions]
+        """Renamings all run, in order. Then the first converter that matches takes the key."""
+        collect = WeightConverter(list(saving.PATTERNS.values()), ".weight", [Arrival(self)])
+        # Where a family's checkpoints have a bare "proj" for "proj.weight", its renaming made "proj.weight.codes".
+        repairs = [WeightRenaming(rf"\.weight{pattern}", f".{key}") for key, pattern in saving.PATTERNS.items()]
+        self.conversions = [collect, *repairs]
+        return [collect, *weight_conversions, *repairs]
 
     def receive(
         self, model: Any, name: str, source: Tensor | dict[str, Tensor], missing: set[str]
@@ -173,7 +181,11 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"cannot load {model.name_or_path or 'the checkpoint'}: {self.errors[0]}")
         for layer, weight in self.arrived.items():
             install(layer, weight)
-        model._weight_conversions = [x for x in model._weight_conversions if not saving.uses(x, Arrival)]
+        for name, parameter in model.named_parameters():
+            # Of a quantized checkpoint, transformers 5.17 casts no tensor that it renamed.
+            if parameter.dtype != self.dtypes.get(name, parameter.dtype):
+                parameter.data = parameter.data.to(self.dtypes[name])
+        model._weight_conversions = [x for x in model._weight_conversions if x not in self.conversions]
         if not self.pre_quantized:
             report(model, self.left)
         mark_for_peft(model)
@@ -245,20 +257,6 @@ def mark_for_peft(model: Any) -> None:
     transformers or accelerate; `is_loaded_in_4bit` makes them import bitsandbytes.
     """
     model.hqq_quantized = True
-
-
-def mark_if_a_part(module: Any) -> None:
-    """A part of a transformers model may be saved with the whole, which we cannot reach to `adopt`.
-
-    So its layers put their markers in every state dict, and `from_pretrained` at worst refuses the folder.
-    """
-    if not any(type(x).__module__.startswith("transformers.models.") for x in module.modules()):
-        return
-    if any(isinstance(x, PreTrainedModel) and (x.base_model is not x or x.can_generate()) for x in module.modules()):
-        return  # it has a head, so it is the whole
-    for layer in module.modules():
-        if isinstance(layer, QuantLinear):
-            layer.register_state_dict_post_hook(add_marker)
 
 
 def adopt(module: nn.Module, options: Any) -> None:

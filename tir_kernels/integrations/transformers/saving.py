@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from accelerate.utils import align_module_device
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     ConversionOps,
@@ -30,10 +30,6 @@ class Unchanged(ConversionOps):
         return self
 
 
-def uses(conversion: Any, operation: type) -> bool:
-    return any(isinstance(step, operation) for step in getattr(conversion, "operations", ()))
-
-
 def shield_states(model: Any) -> list[Any]:
     """Keeps the layers' states from being fused, split or permuted on saving. Gives the conversions of saving.
 
@@ -45,8 +41,9 @@ def shield_states(model: Any) -> list[Any]:
     if conversions is None:  # it was not loaded from a checkpoint: these are what transformers would take
         every = get_model_conversion_mapping(model, add_legacy=False)
         conversions = [conversion for conversion in every if not isinstance(conversion, PrefixChange)]
-    model._weight_conversions = [conversion for conversion in conversions if not uses(conversion, Unchanged)]
-    model._weight_conversions += [WeightConverter(pattern, pattern, [Unchanged()]) for pattern in PATTERNS.values()]
+    if not any(isinstance(step, Unchanged) for x in conversions for step in getattr(x, "operations", ())):
+        shields = [WeightConverter(pattern, pattern, [Unchanged()]) for pattern in PATTERNS.values()]
+        model._weight_conversions = [*conversions, *shields]
     return [conversion.reverse_transform() for conversion in reversed(model._weight_conversions)]
 
 
@@ -59,7 +56,9 @@ def state_to_save(model: Any) -> dict[str, Tensor]:
     for name, layer in model.named_modules(remove_duplicate=False):
         if not isinstance(layer, QuantLinear):
             continue
-        if layer._words.is_meta:  # offloaded
+        if layer._words.is_meta:  # offloaded, which only accelerate does
+            from accelerate.utils import align_module_device
+
             with align_module_device(layer):
                 state |= {key: tensor.cpu() for key, tensor in layer.state_dict(prefix=f"{name}.").items()}
         # One marker stops a loader. So a layer goes without if its marker would be converted, or parted from its state.
@@ -70,3 +69,20 @@ def state_to_save(model: Any) -> dict[str, Tensor]:
         else:
             state.pop(f"{name}.weight", None)
     return state
+
+
+def mark_if_a_part(module: Any) -> None:
+    """A part of a transformers model may be saved with the whole, which we cannot reach to give it our quantizer.
+
+    So the part adds its markers to its parent's state dict, and `from_pretrained` at worst refuses the folder.
+    """
+    models = [x for x in module.modules() if isinstance(x, PreTrainedModel)]
+    if not any(model.base_model is not model or model.can_generate() for model in models):  # with a head it is whole
+        module.register_state_dict_post_hook(add_markers)
+
+
+def add_markers(part: Any, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+    if prefix:  # or else the part is being saved alone
+        for name, layer in part.named_modules(prefix=prefix.removesuffix("."), remove_duplicate=False):
+            if isinstance(layer, QuantLinear):
+                state[f"{name}.weight"] = marker()
