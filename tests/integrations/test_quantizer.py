@@ -65,15 +65,14 @@ def test_one_float_weight_is_held_at_a_time(tmp_path, monkeypatch):
 
 
 @native
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
-def test_offloaded_layers_are_quantized_run_and_saved(device, tmp_path, family):
+@pytest.mark.parametrize(("family", "offloaded_to"), [("qwen2", "cpu"), ("qwen2", "disk"), ("gpt2", "disk")])
+def test_offloaded_layers_are_quantized_run_and_saved(device, tmp_path, family, offloaded_to):
     expected = checkpoint(tmp_path / "float", family).to(device)
     blocks = next(name for name, x in expected.named_modules() if isinstance(x, torch.nn.ModuleList))
-    base = blocks.partition(".")[0]
-    main = f"{device.type}:0"  # which accelerate takes for another device than "cpu"
-    places = {f"{base}.{name}": main for name, _ in expected.base_model.named_children()}
-    places = places | {"lm_head": main, f"{blocks}.0": "cpu", f"{blocks}.1": "disk"}
-    del places[blocks]
+    # accelerate takes a torch.device for another place than "cpu", so it offloads to that even without a GPU.
+    main = device if offloaded_to == "cpu" else str(device)
+    places = {f"{expected.base_model_prefix}.{name}": main for name, _ in expected.base_model.named_children()}
+    places |= {"lm_head": main, blocks: offloaded_to}
 
     model = load(tmp_path / "float", device_map=places, offload_folder=tmp_path / "offload")
     model.save_pretrained(tmp_path / "quantized")
@@ -139,6 +138,19 @@ def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_
     monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "tir_kernels")
     with pytest.raises(RuntimeError, match="mismatched"):
         AUTO.from_pretrained(tmp_path)
+
+
+def test_a_layer_under_two_names_saves_and_loads(tmp_path):
+    class Sharing(transformers.Qwen2ForCausalLM):
+        def __init__(self, config):
+            super().__init__(config)
+            self.model.layers[1].mlp = self.model.layers[0].mlp
+
+    model = tk.quantize_model(Sharing(small("qwen2").config).half(), **OPTIONS)
+    model.save_pretrained(tmp_path)
+    loaded = Sharing.from_pretrained(tmp_path)
+    assert_same_state(loaded, model)
+    assert loaded.model.layers[1].mlp.up_proj is loaded.model.layers[0].mlp.up_proj
 
 
 def test_a_weight_that_checkpoints_name_without_its_layer_saves_and_loads(tmp_path):

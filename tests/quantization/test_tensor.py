@@ -62,7 +62,7 @@ def set_a_row(linear):
 
 
 def set_data(linear):
-    linear.weight.data = linear.weight * 2
+    linear.weight.data = linear.weight + 0.5
 
 
 @pytest.mark.parametrize(
@@ -78,6 +78,12 @@ def test_writing_quantizes_the_layer_anew_at_8_bits(write, mode):
     assert quantized.bits == 8
     expected = plain.weight.detach().clone()
     assert (values(quantized.weight) - expected).abs().max() <= expected.abs().max() / 250
+
+
+def test_halving_it_keeps_the_codes():
+    quantized = layer()
+    quantized.weight.div_(2)
+    assert quantized.bits == 4 and torch.equal(values(quantized.weight), DRAWN.exact() / 2)
 
 
 def test_it_cannot_be_trained_and_a_weight_with_no_layer_cannot_be_written():

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from tir_kernels.quantization.layout import Packed, pack
+from tir_kernels.quantization.layout import Packed, is_distributed, pack
 from tir_kernels.quantization.rounding import round_to_nearest
 from tir_kernels.quantization.weight import QuantizedWeight, linear_with
 
@@ -107,6 +107,20 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc, override]
     def _write(self, values: Tensor) -> None:
         if values.shape != self.shape:
             raise ValueError(f"the new weight has shape {list(values.shape)}; it must be {list(self.shape)}")
+        with torch.inference_mode(False):  # the layer may be trained through later
+            values = values.detach().to(self.device)
+            self._packed = self._rescaled(values) or self._requantized(values)
+            self._store(self._packed)
+
+    def _rescaled(self, values: Tensor) -> Packed | None:
+        """The same codes, if one factor on the scales gives exactly these values. RWKV halves its weights so."""
+        if values.is_meta or not values.numel() or is_distributed(self._packed.words):
+            return None
+        factor = values.abs().max().float() / self.dequantize().abs().max()
+        packed = self._packed._replace(scales=self._packed.scales * factor)
+        return packed if torch.equal(QuantizedWeight(packed, values.dtype).dequantize(), values) else None
+
+    def _requantized(self, values: Tensor) -> Packed:
         if self.bits != REWRITTEN_BITS:
             warnings.warn(
                 f"a {self.bits}-bit weight was written to, as by merging an adapter. It now takes {REWRITTEN_BITS} "
@@ -114,7 +128,4 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc, override]
                 stacklevel=1,  # so that a model's layers give one warning between them
             )
         symmetric = self._packed.zeros is None
-        with torch.inference_mode(False):  # the layer may be trained through later
-            values = values.detach().to(self.device, self._packed.scales.dtype)
-            self._packed = pack(round_to_nearest(values, REWRITTEN_BITS, self.group_size, symmetric))
-        self._store(self._packed)
+        return pack(round_to_nearest(values.to(self._packed.scales.dtype), REWRITTEN_BITS, self.group_size, symmetric))

@@ -152,6 +152,8 @@ class Quantizer(HfQuantizer):
         for target, origin in list(model.all_tied_weights_keys.items()):
             if name in (target, origin):  # a saved model has a state for each of its tied layers
                 del model.all_tied_weights_keys[target]
+        if layer in self.arrived:  # under another of its names
+            return {}
 
         # The float weight stays as a meta tensor, which the model's own initialization may write to without effect.
         vars(layer)["weight"] = layer._parameters.pop("weight").detach()
