@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tir_kernels as tk
 from tests.ops.graphs import captured
-from tests.ops.inputs import F16, integers, qkv, randn, seeded
+from tests.ops.inputs import F16, F32, integers, qkv, randn, seeded
 from tests.ops.marks import gpu_only, native
 from tests.ops.tolerance import assert_matches, assert_near
 from tir_kernels.bench import reference
@@ -162,3 +162,16 @@ def test_graph_replays_draw_new_masks_and_backward_follows(device):
         for triple in zip(results, expected(masks[-1], torch.float64), expected(masks[-1], F16), strict=True):
             assert_near(*triple)
     assert_share(masks[0] == masks[1], 0.5)
+
+
+@native
+@pytest.mark.parametrize(("dtype", "dropout_p"), [(F16, 0.0), (F16, 0.3), (F32, 0.0)])
+def test_row_with_one_key_keeps_to_the_stated_limit(device, dtype, dropout_p):
+    """The gradients of the query and the key are exactly 0 here. docs/operators.md says how far from it ours may be."""
+    q, k, v = qkv(device, 70, 70, dtype=dtype)
+    out = tk.attention(q, k, v, window=(0, 0), dropout_p=dropout_p)
+    upstream = torch.randn_like(out)
+    dq, dk = torch.autograd.grad(out, (q, k), upstream)
+    eps, least = (2**-20, 0) if dtype == F32 else (torch.finfo(dtype).eps, 2**-24)
+    limit = eps * (upstream.double() * out).abs().sum(-1, keepdim=True) * q.shape[-1] ** -0.5
+    assert (dq.abs() <= limit * k.abs() + least).all() and (dk.abs() <= limit * q.abs() + least).all()

@@ -133,3 +133,19 @@ def test_outputs_really_start_as_nan(device, poisoned):
     poisoned.clear()
     tk.linear(x, weight)
     assert 40 * 24 in [shape.numel() for shape in poisoned]
+
+
+@native
+def test_alpha_of_zero_does_not_read_the_operands(device):
+    addend, a, b = randn(device, 40, 24), randn(device, 40, 72), randn(device, 24, 72).T
+    a[3, 5], b[7, 9] = torch.nan, torch.inf
+    assert torch.equal(tk.addmm(addend, a, b, alpha=0, beta=2), 2 * addend)
+
+
+@native
+def test_stride_of_a_dimension_of_size_one_means_nothing(device):
+    a, b = randn(device, 16, 2)[:, ::2], randn(device, 1, 32)
+    assert torch.equal(tk.matmul(a, b), a * b)
+    x, weight = randn(device, 1, 8), randn(device, 4, 8, grad=True)
+    tk.linear(x, weight).sum().backward()
+    assert torch.equal(weight.grad, x.expand(4, 8))
