@@ -2,14 +2,15 @@
 
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import tir_kernels as tk
-from tests.ops.calls import CALLS
-from tests.ops.inputs import BF16, F32, qkv, randn, transposed
+from tests.ops.calls import CALLS, leaves
+from tests.ops.inputs import BF16, F32, integers, qkv, randn, seeded, transposed
 from tests.ops.marks import cpu_only, native
 from tests.ops.test_replay import afresh
 from tests.ops.tolerance import assert_matches, assert_same
@@ -18,6 +19,7 @@ from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import evaluate
 from tir_kernels.cli.tracing import trace
 from tir_kernels.ops import checks
+from tir_kernels.ops.replay import replayed
 from tir_kernels.specs import CARDS
 
 HOPPER = runtime.Target(CARDS["H200"], "sm_90a")
@@ -50,11 +52,17 @@ def test_replay_on_other_tensors_equals_a_first_call(device, name):
 
 @cpu_only
 @pytest.mark.parametrize("default_device", [None, "meta"])
-@pytest.mark.parametrize("name", ["linear", "attention", "grouped heads", "padding mask"])
+@pytest.mark.parametrize(
+    "name", ["linear", "matmul", "gelu", "attention", "grouped heads", "padding mask", "dropout", "varlen"]
+)
 def test_second_step_checks_and_chooses_nothing(device, monkeypatch, name, default_device):
-    padding = torch.rand(1, 1, 1, 139) < 0.5
+    padding, offsets = torch.rand(139) < 0.5, integers(device, [0, 13, 40])
     function, inputs = {
         "linear": (tk.linear, layer(device)),
+        "matmul": (tk.matmul, leaves(device, (2, 40, 72), (72, 24))),
+        "gelu": (lambda *x: tk.linear(*x, activation="gelu"), layer(device)),
+        "dropout": (lambda *x: tk.attention(*x, dropout_p=0.1), qkv(device)),
+        "varlen": (lambda *x: tk.varlen_attention(*x, offsets, offsets, 27, 27), leaves(device, *[(40, 2, 64)] * 3)),
         "attention": (tk.scaled_dot_product_attention, [transposed(x, 1, 2) for x in qkv(device)]),
         "grouped heads": (lambda *x: tk.scaled_dot_product_attention(*x, enable_gqa=True), qkv(device, H=4, Hkv=2)),
         "padding mask": (lambda *x: tk.attention(*x, mask=padding), qkv(device)),
@@ -62,8 +70,9 @@ def test_second_step_checks_and_chooses_nothing(device, monkeypatch, name, defau
 
     def step():
         torch.autograd.grad(function(*inputs).sum(), inputs)
-        with torch.no_grad():
-            function(*inputs)
+        if name != "dropout":  # a plan cannot draw a seed
+            with torch.no_grad():
+                function(*inputs)
 
     def twice():
         step()
@@ -93,11 +102,30 @@ def test_arguments_that_shared_memory_get_their_own_gradients(device):
 
 
 @native
+def test_upstream_gradient_that_was_a_saved_tensor_may_be_another_later(device):
+    x, weight = (randn(device, 72, 72, grad=True) for _ in range(2))
+    for upstream in (x.detach(), weight.detach(), randn(device, 72, 72)):
+
+        def gradients(upstream=upstream):
+            return torch.autograd.grad(tk.linear(x, weight), (x, weight), upstream)
+
+        assert_same(gradients(), afresh(gradients))
+
+
+@native
+def test_dropout_draws_anew_at_each_call(device):
+    inputs = qkv(device, 37, 40)
+    results = [evaluate(seeded(tk.attention, seed), inputs, {"dropout_p": 0.5}) for seed in (1, 2, 1)]
+    assert_same(results[0], results[2])
+    assert not any(torch.equal(results[0][name], results[1][name]) for name in results[0])
+
+
+@native
 def test_each_call_has_the_gradients_that_it_asks_for(device):
     inputs = layer(device)
     for wanted in ((0, 1, 2), (0,), (1,), (2,), (0, 1, 2)):
-        leaves = [x.detach().requires_grad_(n in wanted) for n, x in enumerate(inputs)]
-        assert_matches(tk.linear, reference.linear, *leaves)
+        some = [x.detach().requires_grad_(n in wanted) for n, x in enumerate(inputs)]
+        assert_matches(tk.linear, reference.linear, *some)
 
 
 @native
@@ -148,6 +176,15 @@ def test_a_saved_input_that_was_changed_in_place_is_an_error(device, name):
 def test_a_products_output_may_be_changed_in_place(device):
     for _ in range(2):
         assert_matches(lambda *x: tk.linear(*x).mul_(2), lambda *x: 2 * reference.linear(*x), *layer(device))
+
+
+@native
+def test_function_that_changes_an_output_in_place_does_so_at_each_call(device):
+    def doubled(*inputs):
+        return tk.linear(*inputs).mul_(2)
+
+    for _ in range(2):
+        assert_matches(partial(replayed, doubled), lambda *x: 2 * reference.linear(*x), *layer(device))
 
 
 @native

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tir_kernels.ops import checks
+from tir_kernels.ops.shortcuts import step
 
 
 def silu_gradient(grad: Tensor, before: Tensor) -> Tensor:
@@ -29,4 +30,4 @@ def activated(product: Callable[[str | None], Tensor], activation: str | None, t
     if activation is None:
         return product(None)
     checks.choice("activation", activation, (None, *FUNCTIONS))
-    return FUNCTIONS[activation](product(None)) if training else product(activation)
+    return step(FUNCTIONS[activation], product(None)) if training else product(activation)

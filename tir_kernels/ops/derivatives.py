@@ -4,13 +4,15 @@
 and it takes several times as long as the kernels of a small call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+
+from tir_kernels.ops.replay import Passes, replayed_backward
 
 
 class Derivatives:
@@ -21,7 +23,7 @@ class Derivatives:
         those that nothing used have a gradient of None.
     tangent(inputs, tangents) gives the outputs' tangents. An input that has no tangent has None.
 
-    `apply(*inputs, run)` computes the outputs by run(inputs), and records them for autograd.
+    `apply(*inputs, passes)` computes the outputs by `passes`, and records them for autograd.
     """
 
     def __init__(self, overload: Any) -> None:
@@ -29,11 +31,13 @@ class Derivatives:
         self.save: Callable[..., None] = lambda ctx, inputs, outputs: None
         self.backward: Callable[..., Any] = self.refuse_backward
         self.tangent: Callable[..., Any] = self.refuse_tangent
-        no_gradients = (None,) * (len(overload._schema.arguments) + 1)  # one more for `run`
+        self.replay_backward = False
+        no_gradients = (None,) * (len(overload._schema.arguments) + 1)  # one more for `passes`
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            inputs, run = arguments[:-1], arguments[-1]
-            outputs = run(inputs)
+            inputs, passes = arguments[:-1], arguments[-1]
+            outputs = passes.forward(inputs)
+            ctx.backward_plans = passes.backward_plans if self.replay_backward else None
             ctx.set_materialize_grads(False)
             self.save(ctx, inputs, outputs)
             if forward_ad._current_level >= 0:
@@ -42,11 +46,13 @@ class Derivatives:
             return outputs
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            for grad in grads:
-                if grad is not None:
-                    leading = self.backward(ctx, *grads)
-                    return (*leading, *no_gradients[len(leading) :])
-            return no_gradients
+            if grads[0] is None and all(grad is None for grad in grads):
+                return no_gradients
+            if (known := ctx.backward_plans) is None:
+                leading = self.backward(ctx, *grads)
+            else:
+                leading = replayed_backward(known, self.backward, ctx, grads)
+            return (*leading, *no_gradients[len(leading) :])
 
         def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
             # PyTorch turns forward mode off here, which would make the tangent a constant to an enclosing `jvp`.
@@ -57,28 +63,29 @@ class Derivatives:
 
         methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
         function: Any = type(f"tir_kernels_{overload._opname}", (torch.autograd.Function,), methods)
+        function._backward_cls.apply = backward  # what the engine calls, which would look `backward` up each time
         # The C++ method. Its Python wrapper is slow, and only serves to hand the call to `torch.func`.
-        self.apply = super(torch.autograd.Function, function).apply
+        self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def dispatched(self, keys: Any, *inputs: Any) -> Any:
         """The dispatcher's autograd kernel. As with PyTorch's own, each level of `torch.func` comes here in turn."""
         reverse_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
-        def below_autograd(inputs: Sequence[Any]) -> Any:
+        def below_autograd(*inputs: Any) -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return self.overload.redispatch(keys & torch._C._after_autograd_keyset, *inputs)
 
-        def below_this_level(inputs: Sequence[Any]) -> Any:
+        def below_this_level(*inputs: Any) -> Any:
             """An autograd function turns both modes off for its forward pass, but the enclosing levels need them."""
             with torch.set_grad_enabled(reverse_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
-                return below_autograd(inputs)
+                return below_autograd(*inputs)
 
         if forward_ad._current_level < 0 and not (reverse_mode and torch._C._any_requires_grad(*inputs)):
-            return below_autograd(inputs)
+            return below_autograd(*inputs)
         if not torch._C._are_functorch_transforms_active():
-            return self.apply(*inputs, below_autograd)
+            return self.apply(*inputs, Passes(below_autograd, replay=False))
         with enable_single_level_autograd_function():
-            return self.apply(*inputs, below_this_level)
+            return self.apply(*inputs, Passes(below_this_level, replay=False))
 
     def refuse_backward(self, ctx: Any, *grads: Any) -> NoReturn:
         raise NotImplementedError(f"{self.overload.name()} has no backward pass")

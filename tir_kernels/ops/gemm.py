@@ -14,8 +14,7 @@ from tir_kernels.ops import checks
 from tir_kernels.ops.activations import FUNCTIONS, GRADIENTS
 from tir_kernels.ops.checks import NAMES
 from tir_kernels.ops.library import Operator
-from tir_kernels.ops.replay import replayed
-from tir_kernels.ops.tensors import alignment, has_dense_rows, in_vectors, one_pass
+from tir_kernels.ops.tensors import alignment, has_dense_rows, in_vectors, one_pass, summed_to
 from tir_kernels.runtime.choice.waves import gemm_parts
 from tir_kernels.specs import Gemm, SumParts
 
@@ -125,31 +124,18 @@ def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     wants_a, wants_b, wants_addend = ctx.needs_input_grad[:3]
     if activation:
         grad = GRADIENTS[activation](grad, gemm(a, b, addend, alpha, beta, None, dtype))
-        a, b = a if wants_b else None, b if wants_a else None
-    grad_a, grad_b = replayed(operand_gradients, grad, a, b, a_shape, b_shape, alpha, dtype)
-    if not wants_addend:
-        return grad_a, grad_b
-    return grad_a, grad_b, (grad if beta == 1 else grad * beta).sum_to_size(addend_shape)
-
-
-def operand_gradients(
-    grad: Tensor,
-    a: Tensor | None,
-    b: Tensor | None,
-    a_shape: torch.Size,
-    b_shape: torch.Size,
-    alpha: float,
-    dtype: torch.dtype,
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradient of a if b is given, and that of b if a is."""
 
     def gradient(x: Tensor, y: Tensor, shape: torch.Size) -> Tensor:
         """x @ y, summed over the batches that `shape` lacks. For a plain matrix that sum is part of the product."""
         if len(shape) == 2 and x.ndim > 2:
             x, y = merged_rows(x.mT).mT, merged_rows(y)
-        return gemm(x, y.mT, None, alpha, 0.0, None, dtype).sum_to_size(shape)
+        return summed_to(gemm(x, y.mT, None, alpha, 0.0, None, dtype), shape)
 
-    return None if b is None else gradient(grad, b, a_shape), None if a is None else gradient(grad.mT, a, b_shape)
+    return (
+        gradient(grad, b, a_shape) if wants_a else None,
+        gradient(grad.mT, a, b_shape) if wants_b else None,
+        summed_to(grad if beta == 1 else grad * beta, addend_shape) if wants_addend else None,
+    )
 
 
 def merged_rows(x: Tensor) -> Tensor:
@@ -187,6 +173,6 @@ def batched(samples: int, is_batched: Sequence[bool], *arguments: Any) -> Tensor
 
 
 gemm = Operator("gemm", compute, allocate)
-gemm.differentiate(save, backward, tangent)
+gemm.differentiate(save, backward, tangent, replay_backward=True)
 gemm.batch(batched)
 gemm.count_flops(lambda a, b, *options: 2 * math.prod(product_shape(a, b)) * a.shape[-1])

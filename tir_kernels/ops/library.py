@@ -13,6 +13,8 @@ from tir_kernels.ops import checks, replay
 from tir_kernels.ops.batching import Rule, one_by_one
 from tir_kernels.ops.derivatives import Derivatives
 from tir_kernels.ops.imports import when_imported
+from tir_kernels.ops.shortcuts import step
+from tir_kernels.runtime import plans
 
 LIBRARY = torch.library.Library("tir_kernels", "DEF")
 
@@ -38,10 +40,20 @@ class Operator:
         torch.library.register_vmap(self.overload, self.batched, lib=LIBRARY)
 
     def differentiate(
-        self, save: Callable[..., None], backward: Callable[..., Any], tangent: Callable[..., Any] | None = None
+        self,
+        save: Callable[..., None],
+        backward: Callable[..., Any],
+        tangent: Callable[..., Any] | None = None,
+        *,
+        replay_backward: bool = False,
     ) -> None:
-        """Gives the operator its derivatives. `Derivatives` says what each function takes and returns."""
+        """Gives the operator its derivatives. `Derivatives` says what each function takes and returns.
+
+        The operators that `backward` calls are always replayed. With `replay_backward` all of it is one plan, which is
+        quicker. It may then change no operator's output in place, and read no setting but the deterministic mode.
+        """
         self.derivatives.save, self.derivatives.backward = save, backward
+        self.derivatives.replay_backward = replay_backward
         if tangent is not None:
             self.derivatives.tangent = tangent
 
@@ -63,7 +75,7 @@ class Operator:
         if is_compiling():
             form = None
         elif not replay.is_observed():
-            form, training = replay.form_of(self.function, arguments)
+            form, training = replay.form_of(self, arguments)
         elif replay.has_only_default_device():
             return replay.without_default_device(self, *arguments)
         else:
@@ -73,13 +85,9 @@ class Operator:
             return self.overload(*arguments)
         if not training:
             return replay.by_plan(form, self.function, arguments)
-        outputs = self.derivatives.apply(*arguments, self.run)
-        if replay.trace.calls is not None:
-            replay.trace.calls.append(replay.AutogradCall(self.derivatives.apply, self.function, arguments, outputs))
-        return outputs
-
-    def run(self, arguments: Sequence[Any]) -> Any:
-        return replay.replayed(self.function, *arguments)
+        if (passes := plans.PLANS.get(form)) is None:
+            plans.keep(form, passes := replay.Passes(self.function))
+        return step(self.derivatives.apply, *arguments, passes)
 
     def dispatched(self, *arguments: Any) -> Any:
         """What the dispatcher ends in. An exported program comes here without the public functions' checks."""

@@ -9,6 +9,7 @@ from tir_kernels.ops.checks import FLOATS
 from tir_kernels.ops.gemm import gemm
 from tir_kernels.ops.library import needs_gradient
 from tir_kernels.ops.replay import replayed
+from tir_kernels.ops.shortcuts import step
 from tir_kernels.ops.tensors import autocast_dtype, cast
 
 
@@ -26,7 +27,8 @@ def addend_for(name: str, addend: Tensor, a: Tensor, dtype: torch.dtype, shape: 
     addend = cast(addend, autocast_dtype(a))
     checks.tensor(name, addend, (dtype,), a)
     checks.broadcasts(name, addend, shape)
-    return addend if addend.shape == shape else addend.expand(shape if addend.ndim == 2 else shape[-1:])
+    wanted = shape if addend.ndim == 2 else shape[-1:]  # the kernels add a whole matrix, or one row to all rows
+    return addend if addend.shape == wanted else step(torch.broadcast_to, addend, wanted)
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
@@ -36,7 +38,10 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
 
 def checked_matmul(input: Tensor, other: Tensor) -> Tensor:
     dtype = operands("input", input, "other", other)
-    a, b = input[None] if input.ndim == 1 else input, other[None] if other.ndim == 1 else other.mT
+    a, b = (
+        input[None] if input.ndim == 1 else input,
+        other[None] if other.ndim == 1 else step(torch.transpose, other, -2, -1),
+    )
     if a.shape[-1] != b.shape[-1]:
         raise checks.bad_shape("other", other, f"have {a.shape[-1]} rows, as input has that many columns")
     checks.common_shape("other", other, b.shape[:-2], a.shape[:-2])
@@ -75,4 +80,4 @@ def checked_addmm(mat1: Tensor, mat2: Tensor, input: Tensor, beta: float, alpha:
     checks.number("alpha", alpha)
     checks.number("beta", beta)
     addend = addend_for("input", input, mat1, dtype, (mat1.shape[0], mat2.shape[1]))
-    return gemm(mat1, mat2.mT, addend, float(alpha), float(beta), None, dtype)
+    return gemm(mat1, step(torch.t, mat2), addend, float(alpha), float(beta), None, dtype)

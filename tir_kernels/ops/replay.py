@@ -1,19 +1,18 @@
 """The short way for an eager call. Checks and choices cost more than a launch, so each form of call has them once.
 
 A call's form is all about it but its tensors' addresses and values. A call that needs no gradient is replayed from a
-plan. One that needs a gradient goes straight to its operator's autograd function, whose forward pass is a plan.
+plan. One that needs a gradient takes a shortcut to its operators' autograd functions, whose two passes are plans.
 """
 
-import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
-from operator import itemgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _get_deterministic_algorithms,
     _get_fp32_precision_getter,
     _get_tracing_state,
     _is_any_autocast_enabled,
@@ -24,6 +23,7 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_compiling
 from torch.utils._device import DeviceContext
 
+from tir_kernels.ops import shortcuts
 from tir_kernels.ops.checks import PLAIN
 from tir_kernels.ops.tensors import VECTOR
 from tir_kernels.runtime import plans
@@ -48,9 +48,13 @@ def replayed(function: Callable[..., Result], *arguments: Any) -> Result:
     if not training:
         return by_plan(form, function, arguments)
     shortcut = PLANS.get(form, UNSEEN)
-    if shortcut is UNSEEN:
-        return record_shortcut(form, function, arguments)
-    return function(*arguments) if shortcut is None else shortcut.run(arguments)
+    if shortcut is None or shortcuts.current.steps is not None:  # inside a recording, it becomes part of that one
+        return function(*arguments)
+    if shortcut is not UNSEEN:
+        return shortcut.run(arguments)
+    result, shortcut = shortcuts.record(function, arguments)
+    plans.keep(form, shortcut)
+    return result
 
 
 def by_plan(form: Hashable, function: Callable[..., Result], arguments: Sequence[Any]) -> Result:
@@ -58,7 +62,11 @@ def by_plan(form: Hashable, function: Callable[..., Result], arguments: Sequence
     plan = PLANS.get(form, UNSEEN)
     if plan is None or current.log is not None:
         return function(*arguments)
-    return plans.record(form, function, arguments) if plan is UNSEEN else plan.run(arguments)
+    if plan is not UNSEEN:
+        return plan.run(arguments)
+    result, plan = plans.record(function, arguments)
+    plans.keep(form, plan)
+    return result
 
 
 def is_observed() -> bool:
@@ -108,18 +116,18 @@ def form_of(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Has
     signature = signature_of(tuple(map(type, arguments)))
     if not signature.is_plain:
         return NO_FORM
-    form = [*arguments, function, signature, _get_fp32_precision_getter("cuda", "matmul")]
+    form: list[Any] = [*arguments, function, signature, _get_fp32_precision_getter("cuda", "matmul")]
     addresses, recording, training = [], is_grad_enabled(), False
     try:
         for n in signature.tensors:
             x = form[n]
             address = x.data_ptr()
-            if not address or x.is_meta or x.is_neg():  # its values are not in memory as they stand
+            if not (address and (x.is_cuda or x.is_cpu)) or x.is_neg():  # the kernels cannot read it as it stands
                 return NO_FORM
             wants_gradient = recording and x.requires_grad
             training = training or wants_gradient
             addresses.append(address)
-            form[n] = x.shape, x.stride(), x.dtype, x.device, address % VECTOR, wants_gradient
+            form[n] = x.shape, x.stride(), x.dtype, x.get_device(), address % VECTOR, wants_gradient
     except RuntimeError:  # sparse, nested, or wrapped by a transform
         return NO_FORM
     for n in signature.sequences:
@@ -136,67 +144,49 @@ def form_of(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Has
     return tuple(form), training
 
 
-class AutogradCall(NamedTuple):
-    """A call of an operator that needed a gradient: `apply(*arguments, run)` gave `outputs`."""
+class Passes:
+    """Runs the forward and the backward pass for one form of an operator's call, each by a plan if it can."""
 
-    apply: Callable[..., Any]
-    compute: Callable[..., Any]  # what `run(arguments)` has to do
-    arguments: Sequence[Any]
-    outputs: Any
+    def __init__(self, compute: Callable[..., Any], replay: bool = True) -> None:
+        self.compute = compute
+        self.forward_plan = UNSEEN if replay else None
+        self.backward_plans: dict[Hashable, plans.Plan | None] | None = {} if replay else None
 
-
-class Trace(threading.local):
-    calls: list[AutogradCall] | None = None  # made so far by the function for which this thread is seeking a shortcut
-
-
-trace = Trace()
-
-
-class Shortcut(NamedTuple):
-    """For a function that only checks its arguments, hands them to one operator, and returns outputs of that."""
-
-    apply: Callable[..., Any]
-    constants: list[Any]  # the arguments of `apply`, with None in place of each tensor
-    tensors: list[tuple[int, int]]  # each one's position there, and among the function's arguments
-    pick: Callable[[Any], Any] | None  # the function's result from the operator's outputs, unless it is all of them
-
-    def run(self, arguments: Sequence[Any]) -> Any:
-        apply, constants, tensors, pick = self
-        values = constants.copy()
-        for position, source in tensors:
-            values[position] = arguments[source]
-        return pick(apply(*values)) if pick else apply(*values)
+    def forward(self, inputs: Sequence[Any]) -> Any:
+        plan = self.forward_plan
+        if plan is None:
+            return self.compute(*inputs)
+        if plan is not UNSEEN:
+            return plan.run(inputs)
+        outputs, self.forward_plan = plans.record(self.compute, inputs)
+        return outputs
 
 
-def record_shortcut(form: Hashable, function: Callable[..., Result], arguments: Sequence[Any]) -> Result:
-    """A function that does more, such as a cast or a view, gets no shortcut. Its operators still replay their plans."""
-    if trace.calls is not None:
-        return function(*arguments)
-    calls = trace.calls = []
-    try:
-        result = function(*arguments)
-    finally:
-        trace.calls = None
-    try:
-        shortcut = shortcut_to(calls[0], arguments, result) if len(calls) == 1 else None
-    except LookupError:
-        shortcut = None
-    plans.keep(form, shortcut)
-    return result
+def replayed_backward(known: dict[Hashable, Any], rule: Callable[..., Any], ctx: Any, grads: Sequence[Any]) -> Any:
+    """rule(ctx, *grads). `known` holds the plans for the form of the forward call, which settles all but the tensors.
+
+    Even the saved ones have to be looked at again, since hooks may have copied them.
+    """
+    if is_compiling() or is_grad_enabled() or is_observed():
+        return rule(ctx, *grads)
+    saved = ctx.saved_tensors
+    tensors = (*saved, *grads)
+    form, _ = form_of(rule, (*tensors, _get_deterministic_algorithms()))
+    plan = known.get(form, UNSEEN)
+    if plan is not UNSEEN and plan is not None:
+        return plan.run(tensors)
+    ctx = Unpacked(ctx, saved)
+    if plan is None or form is None:
+        return rule(ctx, *grads)
+    gradients, known[form] = plans.record(lambda *_: tuple(rule(ctx, *grads)), tensors)
+    return gradients
 
 
-def shortcut_to(call: AutogradCall, arguments: Sequence[Any], result: Any) -> Shortcut:
-    """Raises LookupError unless the very same tensors went in and came out: autograd has to see even a view."""
-    sources = {id(x): n for n, x in enumerate(arguments)}
-    tensors = [(n, sources[id(x)]) for n, x in enumerate(call.arguments) if isinstance(x, Tensor)]
-    pick = None
-    if result is not call.outputs:
-        outputs = {id(x): n for n, x in enumerate(call.outputs)} if isinstance(call.outputs, tuple) else {}
-        picked = result if isinstance(result, tuple) and len(result) > 1 else (result,)
-        pick = itemgetter(*(outputs[id(x)] for x in picked))
-    with torch.no_grad():  # as it was in the forward pass
-        plan = PLANS.get(form_of(call.compute, call.arguments)[0])
-    compute = call.compute
-    run = plan.run if plan else lambda values: compute(*values)
-    constants = [None if isinstance(x, Tensor) else x for x in call.arguments]
-    return Shortcut(call.apply, [*constants, run], tensors, pick)
+class Unpacked:
+    """A context whose saved tensors have been read already. Checkpointing allows that only once."""
+
+    def __init__(self, ctx: Any, saved_tensors: Sequence[Any]) -> None:
+        self.ctx, self.saved_tensors = ctx, saved_tensors
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.ctx, name)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tir_kernels.ops.checks import FLOATS
-from tir_kernels.runtime.plans import logged, scratch
+from tir_kernels.ops.shortcuts import step
+from tir_kernels.runtime.plans import current, logged, scratch
 
 VECTOR = 16  # bytes
 LINE = 128  # bytes: rows that start at a multiple of this cost L2 the least
@@ -56,10 +57,23 @@ def copy_padded(target: Tensor, source: Tensor) -> None:
     target.copy_(source)
 
 
+# PyTorch's methods, in a way that plans repeat.
+zero, fill = logged(Tensor.zero_), logged(Tensor.fill_)
+
+
+def summed_to(x: Tensor, shape: torch.Size) -> Tensor:
+    """As `Tensor.sum_to_size`. Plans repeat it if it sums only leading dimensions, as a bias's gradient does."""
+    leading = x.ndim - len(shape)
+    if torch.compiler.is_compiling() or current.log is None or not leading or x.shape[leading:] != shape:
+        return x.sum_to_size(shape)
+    total = scratch(x.new_empty(shape))
+    write_sum_over(total, x, tuple(range(leading)))
+    return total
+
+
 @logged
-def fill(target: Tensor, value: float) -> None:
-    """As `Tensor.fill_`, in a way that plans repeat."""
-    target.fill_(value)
+def write_sum_over(target: Tensor, terms: Tensor, dims: tuple[int, ...]) -> None:
+    torch.sum(terms, dims, out=target)
 
 
 def autocast_dtype(x: object) -> torch.dtype | None:
@@ -71,7 +85,9 @@ def autocast_dtype(x: object) -> torch.dtype | None:
 
 def cast(x: Tensor, dtype: torch.dtype | None) -> Tensor:
     """What is not a floating tensor is left for the checks to name."""
-    return x.to(dtype) if dtype and isinstance(x, Tensor) and x.dtype in FLOATS and x.dtype != dtype else x
+    if dtype and isinstance(x, Tensor) and x.dtype in FLOATS and x.dtype != dtype:
+        return step(lambda x: x.to(dtype), x)
+    return x
 
 
 def one_pass(x: Tensor) -> bool:

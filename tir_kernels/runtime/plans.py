@@ -3,7 +3,8 @@
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,46 +12,32 @@ from torch import Tensor
 guards: Any = torch._C._dynamo.guards  # what Inductor's code allocates and views with: it leaves out the dispatcher
 reinterpret = guards._reinterpret_tensor
 
+MOST = 2048  # forms of call that are kept: a server sees ever new sequence lengths
+PLANS: dict[Hashable, Any] = {}  # by form of call: its plan or what leads to one, or None if it cannot be replayed
 
-class Replayable(Protocol):
-    def run(self, arguments: Sequence[Any]) -> Any: ...
-
-
-MOST = 2048  # plans that are kept: a server sees ever new sequence lengths
-PLANS: dict[Hashable, Replayable | None] = {}  # None for a form of call that cannot be replayed
-
-Geometry = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
-View = Callable[[Tensor], Tensor] | None  # None for the tensor itself
-
-
-class Launch(NamedTuple):
-    function: Callable[..., object]
-    constants: list[Any]  # its arguments, with None in place of each tensor
-    tensors: list[tuple[int, int, View]]  # each one's position in the arguments, its source, and how that is viewed
+Pick = Callable[[list[Any]], Any]  # takes some of a plan's values
 
 
 class Plan(NamedTuple):
-    """A source is an index into the call's arguments followed by the allocations."""
+    """It works on one list of values: the call's arguments, the allocations, the constants, and then the views."""
 
-    allocations: list[Callable[[], Tensor | None]]
-    launches: list[Launch]
-    results: list[tuple[int, Geometry | None]]  # each one's source, and its geometry if that is not the source's
-    returns_tuple: bool
+    allocations: list[Callable[[], Tensor]]
+    constants: list[Any]
+    views: list[tuple[int, Callable[[Tensor], Tensor]]]  # the value that each is a view of, and how to take it
+    launches: list[tuple[Callable[..., object], Pick]]  # each function, and its arguments
+    result: Pick
 
     def run(self, arguments: Sequence[Any]) -> Any:
-        allocations, launches, results, returns_tuple = self
-        sources = [*arguments]
+        allocations, constants, views, launches, result = self
+        values = [*arguments]
         for allocate in allocations:
-            sources.append(allocate())
-        for function, constants, tensors in launches:
-            values = constants.copy()
-            for position, source, view in tensors:
-                values[position] = view(sources[source]) if view else sources[source]
-            function(*values)
-        made = []
-        for source, geometry in results:
-            made.append(sources[source].as_strided(*geometry) if geometry else sources[source])
-        return tuple(made) if returns_tuple else made[0]
+            values.append(allocate())
+        values += constants
+        for source, view in views:
+            values.append(view(values[source]))
+        for function, pick in launches:
+            function(*pick(values))
+        return result(values)
 
 
 class Log(NamedTuple):
@@ -100,14 +87,14 @@ def _with_unit_stride(x: Tensor) -> Tensor:
     return x
 
 
-def keep(key: Hashable, plan: Replayable | None) -> None:
+def keep(key: Hashable, plan: Any) -> None:
     if len(PLANS) >= MOST:
         PLANS.clear()
     PLANS[key] = plan
 
 
-def record(key: Hashable, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Makes the call, and keeps its plan under `key`, which must tell which of the arguments share an address."""
+def record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, Plan | None]:
+    """Makes the call. Its plan holds only for calls in which arguments that shared an address still do."""
     current.log = log = Log([], [])
     try:
         result = function(*arguments)
@@ -115,11 +102,9 @@ def record(key: Hashable, function: Callable[..., Any], arguments: Sequence[Any]
     finally:
         current.log = None
     try:
-        plan = _plan(log, arguments, result) if is_complete and log.launches else None
+        return result, _plan(log, arguments, result) if is_complete and log.launches else None
     except LookupError:
-        plan = None
-    keep(key, plan)
-    return result
+        return result, None
 
 
 def _allocator(x: Tensor) -> Callable[[], Tensor]:
@@ -129,50 +114,43 @@ def _allocator(x: Tensor) -> Callable[[], Tensor]:
     return partial(torch.empty_strided, sizes, strides, dtype=x.dtype, device=x.device)
 
 
-def _geometry_if_other(x: Tensor, source: Tensor) -> Geometry | None:
-    if x is source or (x.shape == source.shape and x.stride() == source.stride()):
-        return None
-    return tuple(x.shape), x.stride()
-
-
-def _view(x: Tensor, source: Tensor) -> View:
-    if (dtype := x.dtype) != source.dtype:  # a boolean mask goes as bytes
-        sizes, strides = tuple(x.shape), x.stride()
+def _view_like(x: Tensor, source: Tensor, is_result: bool) -> Callable[[Tensor], Tensor]:
+    sizes, strides, dtype = tuple(x.shape), x.stride(), x.dtype
+    if dtype != source.dtype:  # a boolean mask goes as bytes
         return lambda tensor: reinterpret(tensor, sizes, strides).view(dtype)
-    if (geometry := _geometry_if_other(x, source)) is None:
-        return None
-    sizes, strides = geometry
+    if is_result:  # autograd has to know it for a view
+        return lambda tensor: tensor.as_strided(sizes, strides)
     return lambda tensor: reinterpret(tensor, sizes, strides)
+
+
+def tuple_of(places: list[int]) -> Pick:
+    """Picks the values at those places. For a single place, `itemgetter` would give the value bare."""
+    return itemgetter(*places) if len(places) > 1 else lambda values: tuple([values[place] for place in places])
 
 
 def _plan(log: Log, arguments: Sequence[Any], result: Any) -> Plan:
     """Raises LookupError for a tensor that is not a view of an argument or of an allocation, from its start."""
-    fresh = [x for x in log.allocations if x.numel()]
-    sources = [*arguments, *fresh]
-    allocations: list[Callable[[], Tensor | None]] = [_allocator(x) for x in fresh]
-    source_at = {(x.data_ptr(), x.itemsize): n for n, x in enumerate(sources) if isinstance(x, Tensor)}
+    results = result if isinstance(result, tuple) else (result,)
+    launched = [x for _, values in log.launches for x in values]
+    # An empty tensor has no address to be found by. Nothing writes it, so a fresh one will do.
+    empty = {id(x): x for x in (*launched, *results) if isinstance(x, Tensor) and not x.numel()}
+    fresh = [*(x for x in log.allocations if x.numel()), *empty.values()]
+    constants = {id(x): x for x in (*launched, *results) if not isinstance(x, Tensor)}
+    values = [*arguments, *fresh, *constants.values()]
+    place_of = {id(x): n for n, x in enumerate(values)}
+    owner_of = {(x.data_ptr(), x.itemsize): n for n, x in enumerate(values) if isinstance(x, Tensor)}
+    views: list[tuple[int, Callable[[Tensor], Tensor]]] = []
 
-    launches = []
-    for function, values in log.launches:
-        constants, tensors = values.copy(), []
-        for position, x in enumerate(values):
-            if not isinstance(x, Tensor):
-                continue
-            if x.numel():
-                source = source_at[x.data_ptr(), x.itemsize]
-                constants[position] = None
-                tensors.append((position, source, _view(x, sources[source])))
-            else:
-                with torch.inference_mode(False):  # the plan will run outside that mode too
-                    constants[position] = _allocator(x)()
-        launches.append(Launch(function, constants, tensors))
+    def place(x: Any, is_result: bool = False) -> int:
+        if id(x) in place_of:
+            return place_of[id(x)]
+        source = values[owner := owner_of[x.data_ptr(), x.itemsize]]
+        if (x.shape, x.stride(), x.dtype) == (source.shape, source.stride(), source.dtype):
+            return owner
+        views.append((owner, _view_like(x, source, is_result)))
+        return len(values) + len(views) - 1
 
-    results = []
-    for x in result if isinstance(result, tuple) else (result,):
-        if x is None or not x.numel():  # it has no address to be found by, and nothing writes it
-            results.append((len(arguments) + len(allocations), None))
-            allocations.append((lambda: None) if x is None else _allocator(x))
-            continue
-        source = source_at[x.data_ptr(), x.itemsize]
-        results.append((source, _geometry_if_other(x, sources[source])))
-    return Plan(allocations, launches, results, isinstance(result, tuple))
+    launches = [(function, tuple_of([place(x) for x in launch])) for function, launch in log.launches]
+    places = [place(x, is_result=True) for x in results]
+    pick = tuple_of(places) if isinstance(result, tuple) else itemgetter(*places)
+    return Plan([_allocator(x) for x in fresh], list(constants.values()), views, launches, pick)

@@ -11,7 +11,7 @@ from tir_kernels import runtime
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
-from tir_kernels.ops.tensors import fill, in_vectors
+from tir_kernels.ops.tensors import in_vectors, zero
 from tir_kernels.runtime.choice.fitting import cover
 from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import CPU, AttentionBackward, QueryGradient, RowStatistics
@@ -70,7 +70,7 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
     empty = problem.is_empty or not out.numel()
     if empty or problem.layout == "varlen":  # tokens outside every sequence belong to no thread block
         for grad in filter(Tensor.numel, grads):
-            fill(grad, 0)
+            zero(grad)
     if not out.numel():
         return tuple(grads)
     kernels = Kernels(problem, out, stats, grad_out, grad_lse, empty)
@@ -118,7 +118,7 @@ class Kernels:
         """Five products a step. The order in which atomics add to dq varies from run to run."""
         (B, H, L, _), dtype, head_dim = dq.shape, *self.features[:2]
         sums = runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * head_dim)))
-        fill(sums, 0)
+        zero(sums)
         self.select("qkv").function(*self.inputs, dk, dv, sums)
         runtime.select(QueryGradient(dtype), (), self.device).function(sums, self.problem.scale, dq)
 

@@ -18,6 +18,7 @@ from tir_kernels.ops.attention.options import (
     is_causal_bias,
 )
 from tir_kernels.ops.replay import replayed
+from tir_kernels.ops.shortcuts import step
 from tir_kernels.specs.attention import PAGE_ROWS
 
 NAMES = "query", "key", "value"
@@ -119,11 +120,11 @@ def checked_varlen_attention(
     max_seqlen_q = checks.natural("max_seqlen_q", max_seqlen_q)
     max_seqlen_k = checks.natural("max_seqlen_k", max_seqlen_k)
     longest = min(max_seqlen_q, query.shape[0]), min(max_seqlen_k, key.shape[0])
-    query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+    query, key, value = (step(lambda x: x.transpose(0, 1)[None], x) for x in (query, key, value))
     layout = Layout(cu_seqlens_q, cu_seqlens_k, "varlen", *longest)
     out, lse = attend(query, key, value, None, Options(*fields), layout)
-    out = out.squeeze(0).transpose(0, 1)
-    return (out, lse.squeeze(0)) if return_lse else out
+    out = step(lambda out: out.squeeze(0).transpose(0, 1), out)
+    return (out, step(torch.squeeze, lse, 0)) if return_lse else out
 
 
 def kvcache_attention(

@@ -13,7 +13,7 @@ from tir_kernels.ops.attention.backward import Gradients, attention_backward
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import FIRST_SCALAR, SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
-from tir_kernels.ops.tensors import fill
+from tir_kernels.ops.tensors import fill, zero
 from tir_kernels.runtime.choice.attention import key_parts
 from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import Attention, Merge
@@ -36,8 +36,8 @@ def compute(*arguments: Any) -> Results:
     out, lse, stats = map(runtime.scratch, allocate(*arguments))
     is_empty = problem.is_empty
     if is_empty or problem.layout == "varlen":  # tokens outside every sequence belong to no thread block
-        fill(out, 0)
-        fill(stats, 0)
+        zero(out)
+        zero(stats)
         fill(lse, -math.inf)
     if not is_empty and out.numel():
         launch(problem, out, lse, stats)
@@ -66,7 +66,7 @@ def launch(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> None:
     count = key_parts(launcher.config, problem.sizes, runtime.card_of(device))
     parts, part_stats = lse.new_empty((count, *out.shape)), lse.new_empty((count, *lse.shape, 2))
     if problem.layout == "varlen":
-        fill(part_stats, 0)
+        zero(part_stats)
     launcher.function(*inputs, runtime.scratch(parts), runtime.scratch(part_stats))
     runtime.select(Merge(spec.dtype), (), device).function(parts, part_stats, problem.unit, out, stats, lse)
 
@@ -96,6 +96,6 @@ def flops(*arguments: Any) -> int:
 
 
 attention = Operator(f"attention({SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor)", compute, allocate)
-attention.differentiate(save, backward)
+attention.differentiate(save, backward, replay_backward=True)
 attention.batch(lambda samples, is_batched, *arguments: as_one_batch(attention, samples, is_batched, arguments))
 attention.count_flops(flops)

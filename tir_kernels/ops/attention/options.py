@@ -11,6 +11,7 @@ from tir_kernels.ops.attention.forward import attention
 from tir_kernels.ops.attention.problem import UNBOUNDED
 from tir_kernels.ops.checks import FLOATS
 from tir_kernels.ops.library import may_be_sharded, needs_gradient
+from tir_kernels.ops.shortcuts import step
 from tir_kernels.ops.tensors import autocast_dtype, cast
 from tir_kernels.specs.attention import HEAD_DIMS
 
@@ -68,7 +69,8 @@ def checked_mask(name: str, mask: Tensor, query: Tensor, scores: tuple[int, ...]
         mask = cast(mask, autocast_dtype(query))
     checks.tensor(name, mask, (torch.bool, query.dtype, torch.float32), query)
     checks.broadcasts(name, mask, scores)
-    return mask if mask.ndim == len(scores) else mask[(None,) * (len(scores) - mask.ndim)]
+    missing = (None,) * (len(scores) - mask.ndim)
+    return step(lambda mask: mask[missing], mask) if missing else mask
 
 
 def is_causal_bias(kind: type) -> bool:
@@ -102,6 +104,11 @@ def band(causal: str | None, window: Any) -> tuple[int, int, bool]:
     return before, 0 if causal else after, causal == "bottom_right"
 
 
+def draw_seed(device: torch.device) -> Tensor:
+    """On the device and by PyTorch's generator, so that CUDA graphs and checkpointing treat it as their own."""
+    return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
+
+
 def attend(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, layout: Layout | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -121,12 +128,12 @@ def attend(
     if sinks is not None:
         checks.tensor("sinks", sinks, FLOATS, query)
         checks.shape("sinks", sinks, sinks.shape == query.shape[1:2], "have one value for each query head")
-        sinks = sinks.float()
+        sinks = cast(sinks, torch.float32)
     checks.number("dropout_p", dropout_p)
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p is {dropout_p}; it must be from 0 to 1")
-    if dropout_p > 0:  # drawn on the device by PyTorch's generator, so graphs and checkpointing treat it as their own
-        seed = torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=query.device)
+    if dropout_p > 0:
+        seed = step(draw_seed, query.device)
         if type(query) is not Tensor and may_be_sharded():
             from tir_kernels.ops.sharding import seed_beside
 
