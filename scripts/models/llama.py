@@ -1,4 +1,4 @@
-"""What the model figures share: a model shaped as Llama-3-8B with random weights, and the command line."""
+"""What the model figures share: models shaped as Llamas, with random weights, and the command line."""
 
 import argparse
 import statistics
@@ -15,27 +15,44 @@ LLAMA_3_8B = {
     "intermediate_size": 14336,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "num_hidden_layers": 32,
     "max_position_embeddings": 8192,
 }
-TINY = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 2}
+LLAMA_3_2_3B = LLAMA_3_8B | {
+    "hidden_size": 3072,
+    "intermediate_size": 8192,
+    "num_attention_heads": 24,
+    "num_hidden_layers": 28,
+    "tie_word_embeddings": True,
+}
+TINY = {
+    "vocab_size": 256,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def command_line(description: str | None, layers: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--layers", type=int, default=layers, help="of the model's 32")
+    parser.add_argument("--layers", type=int, default=layers, help="at most this many")
     parser.add_argument("--tiny", action="store_true", help="a narrow model, to try the script on a CPU")
     return parser
 
 
-def make_model(options: argparse.Namespace, dtype: torch.dtype = torch.float16) -> Any:
-    sizes = LLAMA_3_8B | (TINY | {"num_key_value_heads": 1} if options.tiny else {})
+def make_model(
+    options: argparse.Namespace, dtype: torch.dtype = torch.float16, shape: dict[str, Any] = LLAMA_3_8B
+) -> Any:
+    layers = min(options.layers, shape["num_hidden_layers"])
+    sizes = shape | (TINY if options.tiny else {}) | {"num_hidden_layers": layers}
     torch.manual_seed(0)
     with DEVICE:
-        config = transformers.LlamaConfig(**sizes, num_hidden_layers=options.layers, pad_token_id=0)
+        config = transformers.LlamaConfig(**sizes, pad_token_id=0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     card = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
-    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {options.layers} layers")
+    print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {layers} layers")
     return model.eval()
 
 
