@@ -7,6 +7,7 @@ import tir_kernels as tk
 from tests.integrations.models import assert_close, padded, small, switched, transformers
 from tests.ops.marks import native
 from tir_kernels.integrations.transformers import attention as integration
+from tir_kernels.runtime import plans
 
 pytestmark = native
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
@@ -23,6 +24,12 @@ def calls(monkeypatch):
             return operator(*inputs, **options)
 
         monkeypatch.setattr(integration, name, noting)
+
+    def noting_keys(function, query, key, value, mask, *options, replayed=integration.replayed):
+        made.append({"operator": "attention", "mask": mask})
+        return replayed(function, query, key, value, mask, *options)
+
+    monkeypatch.setattr(integration, "replayed", noting_keys)
     return made
 
 
@@ -144,11 +151,26 @@ def test_compiles_as_one_graph_that_keeps_the_band(device):
     torch.compiler.reset()
 
 
-def test_family_with_attention_of_its_own_is_refused(device):
-    tk.register_transformers()
-    model = transformers.AutoModel.from_config(small("bloom").config, attn_implementation="tir_kernels").to(device)
-    with pytest.raises(ValueError, match="Bloom models have attention code of their own"):
-        model(**padded(device, "left"))
+@pytest.mark.parametrize("lengths", [(6,), (6, 3)])
+def test_static_decoding_compiles_as_one_graph_that_copies_no_mask(device, lengths):
+    model, batch, graphs = small("llama", device, num_hidden_layers=1), padded(device, "left", lengths), []
+    config = transformers.CompileConfig(fullgraph=True, backend=lambda graph, _, **__: graphs.append(graph) or graph)
+    config._compile_all_devices = True
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    ours = switched(model).generate(**batch, **options, cache_implementation="static", compile_config=config)
+    assert_close(torch.stack(ours.logits), torch.stack(model.generate(**batch, **options).logits))
+    (call,) = [x for graph in graphs for x in graph.graph.nodes if x.target is torch.ops.tir_kernels.attention.default]
+    assert call.args[3].meta["example_value"].shape[3] == 16
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss"])
+def test_every_call_of_a_padded_generation_can_be_replayed(device, family, cache):
+    ours, batch = switched(small(family, device)), padded(device, "left", (6, 3))
+    plans.PLANS.clear()
+    ours.generate(**batch, max_new_tokens=3, min_new_tokens=3, cache_implementation=cache, disable_compile=True)
+    assert plans.PLANS and None not in plans.PLANS.values()
 
 
 @pytest.mark.parametrize("name", integration.UNSUPPORTED)
@@ -158,7 +180,7 @@ def test_option_that_would_be_ignored_is_refused(device, name):
         integration.attention_forward(torch.nn.Module(), x, x, x, None, **{name: x})
 
 
-@pytest.mark.parametrize(("L", "S", "first"), [(9, 9, 0), (1, 9, 8), (5, 9, 0), (9, 8, 0)])
+@pytest.mark.parametrize(("L", "S", "first"), [(9, 9, 0), (1, 9, 8), (5, 9, 4), (9, 8, 0)])
 def test_window_with_no_mask(device, L, S, first):
     q, k, v = (torch.randn(1, 2, length, 64, device=device) for length in (L, S, S))
     behind = torch.arange(first, first + L, device=device)[:, None] - torch.arange(S, device=device)

@@ -5,9 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tir_kernels.integrations.transformers.families import follows_sdpa
+from tir_kernels.integrations.transformers.families import check_families_on_loading, follows_sdpa
 from tir_kernels.integrations.transformers.masks import Packing, Pattern, pattern_of
-from tir_kernels.ops.attention.entries import attention, varlen_attention
+from tir_kernels.ops import checks
+from tir_kernels.ops.attention.entries import NAMES, attention, varlen_attention
+from tir_kernels.ops.attention.options import Options, attend, check_heads, checked_mask, inputs
+from tir_kernels.ops.replay import replayed
+
+check_families_on_loading()  # this module is imported only to register it
 
 # Scores in one entry of a batch from which it fills a GPU, and takes longer than the host needs to launch it.
 ENTRY_ALONE = 2**27
@@ -49,8 +54,8 @@ def attention_forward(
     mask, packing = attention_mask, packing_of(others)
     if mask is None:
         causal = getattr(module, "is_causal", follows_sdpa(type(module).__module__)) if is_causal is None else is_causal
-        pattern = implied(bool(causal), sliding_window, query.shape[2], key.shape[2], packing is not None)
-    elif (described := pattern_of(mask)) is not None:
+        pattern = implied(bool(causal), sliding_window)
+    elif (described := pattern_of(mask)) is not None and mask.shape[3] == key.shape[2]:
         pattern, mask = described, None
     else:
         pattern = Pattern(False)
@@ -58,25 +63,49 @@ def attention_forward(
         key, value = key[:, :, : -pattern.unused], value[:, :, : -pattern.unused]
     corner = "top_left" if query.shape[2] > key.shape[2] and packing is None else "bottom_right"
     options: dict[str, Any] = {"causal": corner if pattern.causal else None, "window": pattern.window}
-    options |= {"softcap": softcap, "sinks": sinks if s_aux is None else s_aux, "dropout_p": dropout, "scale": scaling}
+    sinks = sinks if s_aux is None else s_aux
+    options |= {"softcap": softcap, "sinks": sinks, "dropout_p": dropout, "scale": scaling}
 
-    plain, packings = mask is None and position_bias is None, [x for x in (packing, pattern.packing) if x is not None]
+    packings = [x for x in (packing, pattern.packing) if x is not None]
+    sinks_by_query = sinks is not None and sinks.ndim == 4
+    plain = mask is None and position_bias is None and not sinks_by_query
     # A reentrant checkpoint recomputes from a copy of the mask, with no pattern: dropout must draw alike both ways.
     shortcut = plain and (attention_mask is None or not dropout)
     if packings and shortcut and pattern.keys is None:
         return by_sequence(query, key, value, packings[0], options), None
     if shortcut and not packings and pattern.keys is not None and entries_go_alone(query, key, pattern):
         return by_entry(query, key, value, pattern.runs or [], options), None
-    parts = [mask, pattern.keys, position_bias, *(same_sequence(x, query, key) for x in packings)]
-    output: Any = attention(query, key, value, mask=joined(parts, query, key.shape[2]), **options)
+    if plain and not packings and pattern.keys is not None:
+        output: Any = replayed(over_keys, query, key, value, pattern.keys, *Options(**options))
+    else:
+        parts = [mask, pattern.keys, position_bias, *(same_sequence(x, query, key) for x in packings)]
+        operator = with_sinks_by_query if sinks_by_query else attention
+        output = operator(query, key, value, mask=joined(parts, query, key.shape[2]), **options)
     return output.transpose(1, 2).contiguous(), None
 
 
-def implied(causal: bool, sliding_window: int | None, L: int, S: int, packed: bool) -> Pattern:
-    """With no mask, one query is the last of its sequence, and more are the first: a static cache has S > L then."""
-    if not causal:
-        return Pattern(False, (sliding_window - 1, sliding_window - 1) if sliding_window else None)
-    return Pattern(True, (sliding_window - 1, 0) if sliding_window else None, S - L if 1 < L < S and not packed else 0)
+def implied(causal: bool, sliding_window: int | None) -> Pattern:
+    """With no mask, the queries are the last tokens of their sequence: `masks.may_leave_out` sees to that."""
+    if not sliding_window:
+        return Pattern(causal)
+    return Pattern(causal, (sliding_window - 1, 0 if causal else sliding_window - 1))
+
+
+def over_keys(query: Tensor, key: Tensor, value: Tensor, keys: Tensor, *options: Any) -> Tensor:
+    """`attention` under a `Pattern.keys`, which `attention` itself would refuse for being longer than the keys."""
+    query, key, value = inputs(NAMES, (query, key, value), "B, heads, length, D")
+    checks.shape("key", key, key.shape[0] == query.shape[0], "have the query's batch size")
+    check_heads(NAMES, query, key, value)
+    if keys.dtype not in (torch.bool, query.dtype):
+        keys = keys.float()
+    keys = checked_mask("attention_mask", keys, query, (*query.shape[:3], keys.shape[3]))
+    return attend(query, key, value, keys, Options(*options))[0]
+
+
+def with_sinks_by_query(query: Tensor, key: Tensor, value: Tensor, *, sinks: Tensor, **options: Any) -> Tensor:
+    """The kernels take one sink a head. Sinks of [B, H, L, 1] scale the output by the share that the keys keep."""
+    output, lse = attention(query, key, value, **options, return_lse=True)
+    return (output * torch.sigmoid(lse[..., None] - sinks)).to(output.dtype)
 
 
 def packing_of(others: dict[str, Any]) -> Packing | None:
@@ -84,7 +113,8 @@ def packing_of(others: dict[str, Any]) -> Packing | None:
     if queries is None:
         return None
     keys = queries if keys is None else keys
-    longest = (others.get(name) or 2**29 for name in ("max_length_q", "max_length_k"))  # cut to the number of tokens
+    unknown = checks.LONGEST  # `varlen_attention` cuts it to the number of tokens
+    longest = (others.get(name) or unknown for name in ("max_length_q", "max_length_k"))
     return Packing(queries.int(), keys.int(), *map(int, longest))
 
 
@@ -95,7 +125,11 @@ def by_sequence(query: Tensor, key: Tensor, value: Tensor, packing: Packing, opt
 
 
 def entries_go_alone(query: Tensor, key: Tensor, pattern: Pattern) -> bool:
-    """A band has to keep its place when the padding is cut off: by the top left corner or by the bottom right."""
+    """Whether to run each entry of a padded batch over its own keys.
+
+    Each must be large enough to fill the GPU. A band must also keep its place when the padding is cut off, which needs
+    the keys to reach the top left corner or the bottom right one.
+    """
     (_, H, L, _), S = query.shape, key.shape[2]
     if torch.compiler.is_compiling() or pattern.runs is None or H * L * S < ENTRY_ALONE:
         return False

@@ -7,11 +7,13 @@ rides on that tensor, and attention skips what the band leaves out. A tensor der
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import masking_utils
 
-from tir_kernels.integrations.transformers.families import follows_sdpa, has_its_own_attention
+from tir_kernels.integrations.transformers.families import follows_sdpa, misreads_our_masks, own_attention_message
 from tir_kernels.ops.attention.options import Window
+from tir_kernels.ops.tensors import VECTOR
 
 PATTERN = "_tir_kernels_pattern"
 
@@ -29,7 +31,7 @@ class Pattern(NamedTuple):
     causal: bool  # from the bottom right
     window: Window | None = None
     unused: int = 0  # keys at the end of a static cache, which are cut off before all else
-    keys: Tensor | None = None  # bool [B, 1, 1, S], False for padding
+    keys: Tensor | None = None  # [B, 1, 1, S or more], the mask of every query: see `in_whole_vectors`
     runs: list[tuple[int, int]] | None = None  # the same as a range of keys for each entry, if it can be said so
     packing: Packing | None = None
 
@@ -41,18 +43,60 @@ def pattern_of(mask: Tensor) -> Pattern | None:
 def make_mask(**request: Any) -> Tensor | None:
     config = request.get("config")
     family = type(config).__module__
-    if has_its_own_attention(family):
-        raise ValueError(
-            f"{type(config).__name__.removesuffix('Config')} models have attention code of their own, which "
-            'attn_implementation="tir_kernels" cannot replace. Load them without it; tk.use_for_sdpa() serves those '
-            "that call F.scaled_dot_product_attention"
-        )
-    if follows_sdpa(family):
-        mask = masking_utils.sdpa_mask(**request)
-    else:
+    if misreads_our_masks(family):
+        raise ValueError(own_attention_message(config))
+    if not follows_sdpa(family):
         mask = masking_utils.eager_mask(**{**request, "allow_is_bidirectional_skip": False})
-    if mask is not None and mask.shape[2] > 1 and (pattern := describe(mask, request)) is not None:
+    elif is_static_decoding(request):
+        return static_decoding_mask(request)
+    else:
+        mask = masking_utils.sdpa_mask(**{**request, "allow_is_causal_skip": may_leave_out(request)})
+    if mask is None:
+        return None
+    if mask.shape[2] == 1:
+        setattr(mask, PATTERN, Pattern(causal=False, keys=in_whole_vectors(mask)))
+    elif (pattern := describe(mask, request)) is not None:
         setattr(mask, PATTERN, pattern)
+    return mask
+
+
+def may_leave_out(request: dict[str, Any]) -> bool:
+    """Whether a causal mask may be None, which attention takes to mean that the queries are the last tokens.
+
+    For sdpa, transformers also leaves it out for the first tokens of an empty static cache. Attention could not tell
+    those from the last queries of a prompt, which are all that some layers keep (`logits_to_keep` in Gemma 4).
+    """
+    if getattr(request.get("config"), "use_bidirectional_attention", None) is True:
+        return False  # such layers say that they are not causal, and rely on the mask where they are
+    return request.get("allow_is_causal_skip", True) and request["q_length"] in (1, request["kv_length"])
+
+
+def in_whole_vectors(keys: Tensor) -> Tensor:
+    """A copy whose rows run on, past the last key, to a whole number of the vectors that the kernels load.
+
+    The operator would make this copy in every layer, and a call that copies cannot be replayed.
+    """
+    return F.pad(keys, (0, -keys.shape[-1] % VECTOR)).contiguous()
+
+
+def is_static_decoding(request: dict[str, Any]) -> bool:
+    """One causal query, whose position is on the device."""
+    causal = request.get("mask_function") is masking_utils.causal_mask_function
+    position, first_key = request.get("q_offset"), request.get("kv_offset", 0)
+    on_device = isinstance(position, Tensor) and position.ndim == 0 and not isinstance(first_key, Tensor)
+    return causal and on_device and request["q_length"] == 1
+
+
+def static_decoding_mask(request: dict[str, Any]) -> Tensor:
+    """transformers' mask in a quarter of its operations. `generate` makes it between CUDA graphs, as the GPU idles."""
+    S, first_key, position = request["kv_length"], request.get("kv_offset", 0), request["q_offset"]
+    width = S + -S % VECTOR
+    keys = torch.arange(first_key, first_key + width, device=position.device) <= position
+    if (padding := request.get("attention_mask")) is not None:
+        keys = keys & F.pad(padding, (-first_key, first_key + width - padding.shape[1]))
+    keys = keys.view(-1, 1, 1, width).expand(request["batch_size"], -1, -1, -1)
+    mask = keys[..., :S].contiguous()  # or `generate` would copy it, and the copy would have no pattern
+    setattr(mask, PATTERN, Pattern(causal=False, keys=keys))
     return mask
 
 
@@ -64,6 +108,7 @@ def may_read(x: Tensor) -> bool:
 
 
 def describe(mask: Tensor, request: dict[str, Any]) -> Pattern | None:
+    """The pattern that says the same as a mask of several queries, if there is one."""
     (L, S), readable = mask.shape[2:], may_read(mask)
     first_query, first_key = request.get("q_offset", 0), request.get("kv_offset", 0)
     if isinstance(first_query, Tensor):
@@ -83,11 +128,15 @@ def describe(mask: Tensor, request: dict[str, Any]) -> Pattern | None:
     runs = runs_of(keys) if readable else None
     if runs is not None and all(run == (0, keys.shape[1]) for run in runs):
         return pattern
-    return pattern._replace(keys=keys[:, None, None].contiguous(), runs=runs)
+    return pattern._replace(keys=in_whole_vectors(keys[:, None, None]), runs=runs)
 
 
 def band(request: dict[str, Any]) -> Pattern | None:
-    """A model that lays a rule of its own over a band allows neither skip."""
+    """The band that the request describes, if that is all of its rule.
+
+    A window's `mask_function` is opaque. But transformers clears both `allow_is_*_skip` flags when a model adds a rule
+    of its own to it, so a flag that is still set shows a plain window.
+    """
     function, size, config = request.get("mask_function"), request.get("local_size"), request.get("config")
     if function is masking_utils.causal_mask_function or function is masking_utils.bidirectional_mask_function:
         return Pattern(function is masking_utils.causal_mask_function)
