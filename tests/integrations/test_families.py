@@ -7,7 +7,7 @@ import tir_kernels as tk
 from tests.integrations.models import assert_close, padded, small, switched, transformers
 from tests.ops.marks import native
 from tir_kernels.integrations.transformers import attention as integration
-from tir_kernels.runtime import plans
+from tir_kernels.ops.tensors import in_vectors
 
 pytestmark = native
 DECODERS = ["llama", "mistral", "gemma2", "gpt_oss"]
@@ -166,11 +166,10 @@ def test_static_decoding_compiles_as_one_graph_that_copies_no_mask(device, lengt
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
-def test_every_call_of_a_padded_generation_can_be_replayed(device, family, cache):
+def test_no_layer_of_a_padded_generation_has_to_copy_its_mask(device, family, cache, calls):
     ours, batch = switched(small(family, device)), padded(device, "left", (6, 3))
-    plans.PLANS.clear()
     ours.generate(**batch, max_new_tokens=3, min_new_tokens=3, cache_implementation=cache, disable_compile=True)
-    assert plans.PLANS and None not in plans.PLANS.values()
+    assert calls and all(in_vectors(call["mask"]) is call["mask"] for call in calls)
 
 
 @pytest.mark.parametrize("name", integration.UNSUPPORTED)

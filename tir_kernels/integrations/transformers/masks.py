@@ -74,7 +74,7 @@ def may_leave_out(request: dict[str, Any]) -> bool:
 def in_whole_vectors(keys: Tensor) -> Tensor:
     """A copy whose rows run on, past the last key, to a whole number of the vectors that the kernels load.
 
-    The operator would make this copy in every layer, and a call that copies cannot be replayed.
+    The operator would otherwise make this copy in every layer.
     """
     return F.pad(keys, (0, -keys.shape[-1] % VECTOR)).contiguous()
 

@@ -194,7 +194,6 @@ def auto_round(settings: Settings) -> Scheme:
 
 
 def compressed_tensors(settings: Settings) -> Scheme:
-    refuse_others(settings, COMPRESSED_KEYS)
     choice(settings.get("sparsity_config") or {}, "format", ("dense",), "dense")
     forms, reordered = [], []
     for group in (settings.get("config_groups") or {}).values():
@@ -210,6 +209,7 @@ def compressed_tensors(settings: Settings) -> Scheme:
         reordered.append(grouped and weights.get("actorder") in (True, "group", "dynamic"))
     if not forms:
         raise ValueError("config_groups is empty; it must say how the weights are quantized")
+    refuse_others(settings, COMPRESSED_KEYS)
 
     def read(name: str, tensors: dict[str, Any]) -> QuantizedWeight:
         """A layer's shapes tell which group it is in. If they fit none, the importer says how."""
