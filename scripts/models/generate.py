@@ -3,7 +3,7 @@
 Llama-3-8B's shape in 4 bits, at batch 1: plain, and with a static cache, which `generate` compiles.
 Llama-3.2-3B's shape with only its attention switched, plain: eight padded prompts, and one short one.
 
-Compiling takes minutes, so each contestant has a process of its own. They get ready side by side, then take turns.
+Compiling is slow, so each contestant has a process of its own. They get ready side by side, then take turns.
 """
 
 import argparse
@@ -19,9 +19,7 @@ import transformers
 from llama import DEVICE, LLAMA_3_2_3B, command_line, make_model, seconds
 
 import tir_kernels as tk
-from tir_kernels.integrations.warm_up import warm_up
 
-ROUNDING = 0.05  # the most by which two ways to one model's bfloat16 logits may differ, in the norm
 UNEVEN_PROMPTS = 1024, 900, 771, 640, 512, 385, 256, 130
 calls: dict[str, Callable[[], object]] = {}  # what this process can be asked to time
 
@@ -35,44 +33,52 @@ def generating(model: Any, lengths: tuple[int, ...], tokens: int, **options: Any
     return partial(model.generate, input_ids=ids, attention_mask=mask.long(), **options)
 
 
-def check_alike(first: Callable[..., Any], second: Callable[..., Any]) -> float:
-    """Compares the logits of the first decoding step. Both are made to take token 1 before it."""
+def distance(first: Callable[..., Any], second: Callable[..., Any]) -> float:
+    """Between their logits in the first decoding step. Both are made to take token 1 before it."""
 
     def only_token_1(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         return torch.where(torch.arange(scores.shape[1], device=DEVICE) == 1, 0.0, -torch.inf).expand_as(scores)
 
     options = {"logits_processor": [only_token_1], "return_dict_in_generate": True, "output_logits": True}
     one, other = (call(**options).logits[1] for call in (first, second))
-    if not (apart := float((one - other).norm() / one.norm())) < ROUNDING:
-        raise RuntimeError(f"the logits differ by {apart:.1%}, which is more than rounding")
-    return apart
+    return float((one - other).norm() / one.norm())
 
 
-def prepare_8b(options: argparse.Namespace, quantized: bool) -> str:
+def check_rounding(title: str, pytorchs: float, ours: float) -> None:
+    """Rounding grows with depth, to 6% in 32 random layers. So ours is held to twice PyTorch's own."""
+    print(f"{title}: logits differ by {ours:.1%}, and PyTorch's own by {pytorchs:.1%}", flush=True)
+    if not ours <= 2 * pytorchs + torch.finfo(torch.bfloat16).eps:
+        raise SystemExit("that is more than rounding")
+
+
+def prepare_8b(options: argparse.Namespace, quantized: bool) -> float:
+    """Gives the distance between the compiled model's logits and the plain one's."""
+    tk.register_transformers()  # for both contestants, so that `generate` runs the same loop
     model = make_model(options, torch.bfloat16)
     if quantized:
-        tk.register_transformers()
         tk.quantize_model(model, bits=4, group_size=128).set_attn_implementation("tir_kernels")
-        warm_up(model)
+        tk.warm_up(model)
     calls["plain"] = generating(model, (options.prompt,), options.plain_tokens)
     calls["compiled"] = generating(model, (options.prompt,), options.tokens, cache_implementation="static")
-    first, apart = seconds(calls["compiled"]), check_alike(calls["plain"], calls["compiled"])
     size = sum(x.nbytes for x in model.state_dict().values()) / 2**30
-    return f"{size:.2f} GiB of weights; the first compiled call took {first:.0f} s; its logits differ by {apart:.1%}"
+    print(f"8B in {size:.2f} GiB: the first compiled call took {seconds(calls['compiled']):.0f} s", flush=True)
+    return distance(calls["plain"], calls["compiled"])
 
 
-def prepare_3b(options: argparse.Namespace) -> str:
-    """One process serves both contestants, so that they have the same core."""
+def prepare_3b(options: argparse.Namespace) -> dict[str, tuple[float, float]]:
+    """Gives eager attention's distance from sdpa, and ours. One process serves both, so they have the same core."""
     tk.register_transformers()
-    models = {name: make_model(options, torch.bfloat16, LLAMA_3_2_3B) for name in ("sdpa", "tir_kernels")}
-    models["tir_kernels"].set_attn_implementation("tir_kernels")
-    warm_up(models["tir_kernels"])
-    apart = 0.0
+    models = {name: make_model(options, torch.bfloat16, LLAMA_3_2_3B) for name in ("sdpa", "eager", "tir_kernels")}
+    for name, model in models.items():
+        model.set_attn_implementation(name)
+    tk.warm_up(models["tir_kernels"])
+    distances = {}
     for job, lengths in {"padded": UNEVEN_PROMPTS, "single": (128,)}.items():
-        for name, model in models.items():
-            calls[f"{job} {name}"] = generating(model, lengths, tokens=20)
-        apart = max(apart, check_alike(calls[f"{job} sdpa"], calls[f"{job} tir_kernels"]))
-    return f"the logits differ by {apart:.1%}"
+        lengths = tuple(length // 32 for length in lengths) if options.tiny else lengths
+        sdpa, eager, ours = (generating(model, lengths, tokens=20) for model in models.values())
+        calls.update({f"{job} sdpa": sdpa, f"{job} tir_kernels": ours})
+        distances[job] = distance(sdpa, eager), distance(sdpa, ours)
+    return distances
 
 
 def time_call(name: str) -> float:
@@ -106,13 +112,10 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     with new_process() as dense, new_process() as quantized, new_process() as switched:
-        preparing = {
-            "8B, bfloat16": dense.submit(prepare_8b, options, quantized=False),
-            "8B, 4 bits": quantized.submit(prepare_8b, options, quantized=True),
-            "3B": switched.submit(prepare_3b, options),
-        }
-        for name, report in preparing.items():
-            print(f"{name}: {report.result()}", flush=True)
+        large = dense.submit(prepare_8b, options, False), quantized.submit(prepare_8b, options, True)
+        for job, distances in switched.submit(prepare_3b, options).result().items():
+            check_rounding(f"3B, {job}, against sdpa", *distances)
+        check_rounding("8B, compiled against plain", *(future.result() for future in large))
         for job, tokens in {"compiled": options.tokens, "plain": options.plain_tokens}.items():
             compare(f"8B in 4 bits, {job}", tokens, options.rounds, (dense, job), (quantized, job))
         for job, tokens in {"padded": 20 * len(UNEVEN_PROMPTS), "single": 20}.items():

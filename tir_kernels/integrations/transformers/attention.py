@@ -51,7 +51,12 @@ def attention_forward(
     if query.shape[0] == 1 and key.shape[0] != 1:  # learnt queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
 
-    mask, packing = attention_mask, packing_of(others)
+    mask, packing, sinks = attention_mask, packing_of(others), sinks if s_aux is None else s_aux
+    unrestricted = mask is None and packing is None and position_bias is None and not sliding_window
+    if unrestricted and sinks is None and query.shape[2] == 1:  # plain decoding, whose speed is that of the host
+        output: Any = attention(query, key, value, softcap=softcap, dropout_p=dropout, scale=scaling)
+        return output.transpose(1, 2).contiguous(), None
+
     if mask is None:
         causal = getattr(module, "is_causal", follows_sdpa(type(module).__module__)) if is_causal is None else is_causal
         pattern = implied(bool(causal), sliding_window)
@@ -63,7 +68,6 @@ def attention_forward(
         key, value = key[:, :, : -pattern.unused], value[:, :, : -pattern.unused]
     corner = "top_left" if query.shape[2] > key.shape[2] and packing is None else "bottom_right"
     options: dict[str, Any] = {"causal": corner if pattern.causal else None, "window": pattern.window}
-    sinks = sinks if s_aux is None else s_aux
     options |= {"softcap": softcap, "sinks": sinks, "dropout_p": dropout, "scale": scaling}
 
     packings = [x for x in (packing, pattern.packing) if x is not None]
@@ -76,7 +80,7 @@ def attention_forward(
     if shortcut and not packings and pattern.keys is not None and entries_go_alone(query, key, pattern):
         return by_entry(query, key, value, pattern.runs or [], options), None
     if plain and not packings and pattern.keys is not None:
-        output: Any = replayed(over_keys, query, key, value, pattern.keys, *Options(**options))
+        output = replayed(over_keys, query, key, value, pattern.keys, *Options(**options))
     else:
         parts = [mask, pattern.keys, position_bias, *(same_sequence(x, query, key) for x in packings)]
         operator = with_sinks_by_query if sinks_by_query else attention

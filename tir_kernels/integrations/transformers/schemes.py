@@ -95,6 +95,17 @@ def check_weight_only(settings: Settings, understood: Iterable[str]) -> None:
     choice(settings, "act_bits", (16, 32), 16)  # the other ACTIVATION_KEYS apply only below 16 bits
 
 
+def weight_groups(settings: Settings) -> list[Settings]:
+    """compressed-tensors' `config_groups`, each seen to quantize nothing but weights."""
+    groups = list((settings.get("config_groups") or {}).values())
+    for group in groups:
+        if not isinstance(group, dict) or not isinstance(group.get("weights"), dict):
+            raise ValueError(f"config_groups holds {group!r}; each group must describe its weights")
+        refuse_others(group, ("format", "weights"))
+        refuse_others(group["weights"], COMPRESSED_WEIGHT_KEYS)
+    return groups
+
+
 def layer_rules(settings: Settings) -> Callable[[str], list[Settings]]:
     """Gives, for a layer's name, the settings of each rule that matches it. The rule that wins is the first."""
 
@@ -126,7 +137,8 @@ def by_layer(
     A rule that the layer's shapes contradict is passed over. That finds the right one even where the rules' order is
     lost, as in a folder with config.json alone. If the shapes fit no rule, the importer says how.
     """
-    check_weight_only(settings, CHECKPOINT_KEYS)
+    check_weight_only(settings, (*CHECKPOINT_KEYS, "config_groups"))
+    weight_groups(settings)  # a config that was converted from compressed-tensors may keep them
     matching = layer_rules(settings)
 
     def fits(own: Settings, tensors: dict[str, Tensor]) -> bool:
@@ -196,12 +208,9 @@ def auto_round(settings: Settings) -> Scheme:
 def compressed_tensors(settings: Settings) -> Scheme:
     choice(settings.get("sparsity_config") or {}, "format", ("dense",), "dense")
     forms, reordered = [], []
-    for group in (settings.get("config_groups") or {}).values():
-        if not isinstance(group, dict) or not isinstance(weights := group.get("weights"), dict):
-            raise ValueError(f"config_groups holds {group!r}; each group must describe its weights")
+    for group in weight_groups(settings):
+        weights = group["weights"]
         choice(group, "format", ("pack-quantized",), settings.get("format"))
-        refuse_others(group, ("format", "weights"))
-        refuse_others(weights, COMPRESSED_WEIGHT_KEYS)
         choice(weights, "type", ("int",), "int")
         grouped = choice(weights, "strategy", ("group", "channel")) == "group"
         size = weights.get("group_size") if grouped else None
