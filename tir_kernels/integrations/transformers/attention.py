@@ -7,12 +7,15 @@ from torch import Tensor
 
 from tir_kernels.integrations.transformers.families import check_families_on_loading, follows_sdpa
 from tir_kernels.integrations.transformers.masks import Packing, Pattern, pattern_of
+from tir_kernels.integrations.transformers.stop_check import defer_for_static_caches
 from tir_kernels.ops import checks
 from tir_kernels.ops.attention.entries import NAMES, attention, varlen_attention
 from tir_kernels.ops.attention.options import Options, attend, check_heads, checked_mask, inputs
 from tir_kernels.ops.replay import replayed
 
-check_families_on_loading()  # this module is imported only to register it
+# This module is imported only to be registered, so these are part of `register_transformers`.
+check_families_on_loading()
+defer_for_static_caches()
 
 # Scores in one entry of a batch from which it fills a GPU, and takes longer than the host needs to launch it.
 ENTRY_ALONE = 2**27
