@@ -80,7 +80,7 @@ def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher
 
 
 def build_ahead(specs: Iterable[Spec], device: torch.device) -> None:
-    """Builds every missing kernel that these specs can take on the device, and returns when they are all there."""
+    """Builds side by side every missing kernel that these specs can take on the device, and waits for them all."""
     target = target_of(device)
     target.build(kernel for spec in dict.fromkeys(specs) for kernel in records.family(spec, target.card, target.arch))
 
