@@ -28,6 +28,7 @@ def test_key_covers_spec_config_and_arch():
         ("lowering/new.py", True),
         ("compiler/emit.py", True),
         ("compiler/launcher.h", True),
+        ("compiler/pointers.py", True),
         ("compiler/listing.py", False),
         ("runtime/choice.py", False),
     ],

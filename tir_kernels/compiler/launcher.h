@@ -40,10 +40,10 @@ inline void* driver_symbol(const char* name) {
 
 // In two steps, so that cuda.h's own macros first add a function's version to its name.
 #define TK_QUOTED(name) #name
-#define TK_DRIVER(function)                                                                          \
-  ([] {                                                                                              \
+#define TK_DRIVER(function)                                                                                  \
+  ([] {                                                                                                      \
     static const auto found = reinterpret_cast<decltype(&function)>(tk::driver_symbol(TK_QUOTED(function))); \
-    return found;                                                                                    \
+    return found;                                                                                            \
   }())
 
 inline const char* describe(CUresult error) {

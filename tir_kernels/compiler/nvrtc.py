@@ -32,8 +32,8 @@ def _library() -> ctypes.CDLL:
     path = find_toolkit().nvrtc
     # NVRTC opens this companion by name alone, and a wheel's folder is not on the loader's path.
     for builtins in path.parent.glob(f"libnvrtc-builtins.so{path.suffix}.*"):
-        ctypes.CDLL(builtins)
-    library = ctypes.CDLL(path)
+        ctypes.CDLL(str(builtins))
+    library = ctypes.CDLL(str(path))
     library.nvrtcGetErrorString.restype = c_char_p
     if (found := _version(library)) < OLDEST:
         raise BuildError(f"{path} is of CUDA {found[0]}.{found[1]}, but kernels need {OLDEST[0]}.{OLDEST[1]} or later")

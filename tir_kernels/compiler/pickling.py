@@ -30,7 +30,7 @@ def _preparations(spec: Spec) -> list[Callable[[], object]]:
     calls: list[Callable[[], object]] = []
     if _is_users(type(spec)):
         calls.append(partial(register, kind_of(spec)))
-    name, formulas = getattr(spec, "formula", None), sys.modules.get(FORMULAS)
+    name, formulas = getattr(spec, "formula", ""), sys.modules.get(FORMULAS)
     if formulas is not None and name in formulas._traced:
         traced = formulas._traced[name]
         # As one object of TVM's, or the bias would come back with variables of its own.
