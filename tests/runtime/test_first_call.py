@@ -39,7 +39,7 @@ x = torch.ones(3, 16, dtype=torch.float16)
 
 
 def until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 600  # on a busy machine, the lowest priority gets a fiftieth of a core
     while not (value := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
