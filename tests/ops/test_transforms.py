@@ -203,6 +203,12 @@ def test_hessian_through_a_quantized_layer(device):
     assert_transform_matches(transform, operator, formula, [x[:1], bias])
 
 
+def test_compiled_function_has_the_tangent(device):
+    function, inputs = by_jvp(lambda *x: tk.linear(*x, activation="gelu") + x[2]), layer(device)
+    assert_same(torch.compile(function, fullgraph=True, backend="aot_eager")(*inputs), function(*inputs))
+    torch.compiler.reset()
+
+
 def test_exported_program_has_the_tangent(device):
     class Layer(torch.nn.Module):
         def forward(self, x, weight, bias):

@@ -40,7 +40,7 @@ class Derivatives:
             ctx.backward_plans = passes.backward_plans if self.replay_backward else None
             ctx.set_materialize_grads(False)
             self.save(ctx, inputs, outputs)
-            if forward_ad._current_level >= 0:
+            if passes.backward_plans is None:  # the call came by the dispatcher, as all with tangents do
                 ctx.save_for_forward(*(x if isinstance(x, Tensor) else None for x in inputs))
                 ctx.scalar_inputs = [None if isinstance(x, Tensor) else x for x in inputs]
             return outputs
@@ -58,7 +58,7 @@ class Derivatives:
             # PyTorch turns forward mode off here, which would make the tangent a constant to an enclosing `jvp`.
             with forward_ad._set_fwd_grad_enabled(True):
                 pairs = zip(ctx.saved_tensors, ctx.scalar_inputs, strict=True)
-                inputs = [scalar if x is None else forward_ad.unpack_dual(x).primal for x, scalar in pairs]
+                inputs = [scalar if x is None else forward_ad.unpack_dual(x, level=0).primal for x, scalar in pairs]
                 return self.tangent(inputs, tangents[:-1])
 
         methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
@@ -80,7 +80,8 @@ class Derivatives:
             with torch.set_grad_enabled(reverse_mode), forward_ad._set_fwd_grad_enabled(forward_mode):
                 return below_autograd(*inputs)
 
-        if forward_ad._current_level < 0 and not (reverse_mode and torch._C._any_requires_grad(*inputs)):
+        # `forward_ad._current_level` cannot rule tangents out here: a compiled graph enters a level without setting it.
+        if not forward_mode and not (reverse_mode and torch._C._any_requires_grad(*inputs)):
             return below_autograd(*inputs)
         if not torch._C._are_functorch_transforms_active():
             return self.apply(*inputs, Passes(below_autograd, replay=False))
