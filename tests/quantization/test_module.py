@@ -54,6 +54,13 @@ def test_copies_are_equal_and_independent(duplicate):
     assert torch.equal(twin.bias, layer_of(DRAWN).bias.bfloat16())
 
 
+def test_assigning_another_layers_weight_ties_the_two():
+    first, second = (QuantLinear(104, 24, group_size=32, dtype=torch.float16) for _ in range(2))
+    second.weight = first.weight
+    first.load_state_dict(layer_of(DRAWN).state_dict())
+    assert torch.equal(values(second.weight), DRAWN.exact())
+
+
 def test_a_pickle_does_not_depend_on_the_kernels_layout():
     layer = layer_of(DRAWN)
     pickled = pickle.dumps(layer)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 from torch import nn
 
@@ -36,20 +35,18 @@ def quantize_model(
     chosen, left = choose_layers(model, skip)
     warn_of_surprises(model, skip, left)
 
-    weights: dict[tuple[int, bool], tuple[QuantizedWeight, WeakSet[QuantLinear]]] = {}  # tied weights stay one
+    weights: dict[tuple[int, bool], QuantizedWeight] = {}  # tied weights stay one
     replacements = []
     for layer, names in chosen.items():
         key = id(layer.weight), is_conv1d(layer)
         try:
             if key not in weights:
                 matrix = matrix_of(layer, layer.weight)
-                weights[key] = quantize(matrix, bits=bits, group_size=group_size, symmetric=symmetric), WeakSet()
+                weights[key] = quantize(matrix, bits=bits, group_size=group_size, symmetric=symmetric)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{names[0]}.{error}") from None
-        weight, tied = weights[key]
-        replacement = QuantLinear._sharing(weight, layer.bias).train(layer.training)
-        replacement._tied, replacement._was_conv1d = tied, is_conv1d(layer)
-        tied.add(replacement)
+        replacement = QuantLinear._sharing(weights[key], layer.bias).train(layer.training)
+        replacement._was_conv1d = is_conv1d(layer)
         if not (type(layer) is nn.Linear or is_conv1d(layer)):
             replacement.register_load_state_dict_pre_hook(partial(take_float_state, symmetric))
         replacements += [(name, replacement) for name in names]
@@ -92,6 +89,6 @@ def take_quantized_state(layer: Any, state: dict[str, Any], prefix: str, metadat
 
 def take_float_state(symmetric: bool, layer: QuantLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """The weight of a subclass of nn.Linear, which that release left, is quantized as it arrives."""
-    if f"{prefix}weight" in state and f"{prefix}codes" not in state:
+    if not is_linear(layer) and f"{prefix}weight" in state and f"{prefix}codes" not in state:
         plain = round_to_nearest(state.pop(f"{prefix}weight"), layer.bits, layer.group_size, symmetric)
         state.update({prefix + key: tensor for key, tensor in write_state(plain).items()})

@@ -1,11 +1,13 @@
 """nn.Linear with a quantized weight."""
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tir_kernels.quantization.checks import FLOATS, check_scheme, check_tensor
 from tir_kernels.quantization.layout import TENSORS, Packed, blank, is_distributed, pack, unpack
@@ -14,6 +16,8 @@ from tir_kernels.quantization.tensor import LayerWeight
 from tir_kernels.quantization.weight import QuantizedWeight, layer_product, quantize
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_HOLDERS = WeakIdKeyDictionary()  # for a tensor of words, the layers that were given it: more than one if they are tied
 
 
 class QuantLinear(nn.Linear):
@@ -26,7 +30,6 @@ class QuantLinear(nn.Linear):
     bias: nn.Parameter | None  # type: ignore[assignment]
     _words: Tensor
     _was_conv1d = False  # so that it can become one again
-    _tied: Collection["QuantLinear"] = ()  # the layers that `quantize_model` gave the same tensors
 
     def __init__(
         self,
@@ -91,6 +94,7 @@ class QuantLinear(nn.Linear):
         packed = weight._packed
         self.out_features, self.in_features = packed.out_features, packed.in_features
         self.bits, self.group_size, self._dtype = packed.bits, packed.group_size, weight.dtype
+        _HOLDERS.setdefault(packed.words, WeakSet()).add(self)
         # Buffers, so that they move with the model and no optimizer sees them. The state dict has their plain form.
         for name in TENSORS:
             if f"_{name}" in self._parameters:  # see `shardable`
@@ -176,9 +180,8 @@ class QuantLinear(nn.Linear):
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination.update(
-            {prefix + key: tensor for key, tensor in write_state(unpack(self._quantized()._packed)).items()}
-        )
+        state = write_state(unpack(self._quantized()._packed))
+        destination.update({prefix + key: tensor for key, tensor in state.items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.pop(f"{prefix}_words", None)  # which is there if it is a parameter
 
@@ -238,13 +241,13 @@ class QuantLinear(nn.Linear):
                 tensor.copy_(getattr(new, name))
             return
         # No old tensor is written: whoever else holds them would be left with parts of two weights.
-        for layer in [self, *self._tied]:
-            if layer._words is old.words:  # a layer that was moved since is no longer tied
+        for layer in [self, *_HOLDERS.get(old.words, ())]:
+            if getattr(layer, "_words", None) is old.words:  # a layer that was moved since is no longer tied
                 layer._hold(QuantizedWeight(new, layer._dtype))
 
     def __getstate__(self) -> dict[str, Any]:
         # The weight pickles its plain form, which outlives the layout of the buffers.
-        state = {name: value for name, value in super().__getstate__().items() if name != "_tied"}
+        state = super().__getstate__()
         for kind in ("_buffers", "_parameters"):
             state[kind] = {name: tensor for name, tensor in state[kind].items() if name[1:] not in TENSORS}
         return state | {"weight": self._quantized()}
