@@ -55,6 +55,7 @@ SIZE_OF = {name: size for names, size in SIZES.items() for name in names.split()
 UNSET = ("num_experts_per_tok", "n_routed_experts", "n_shared_experts", "head_dim", "num_key_value_heads")
 DERIVED = ("per_layer_config", "out_features", "out_indices", "stage_names")  # a config makes these from its layers
 LATENT_ATTENTION = {"head_dim": HEAD_SIZE // 2}  # with it, `head_dim` counts only the rotary part
+SHARED_BLOCKS = {"attention_hidden_size": 2 * WIDTH, "attention_head_dim": WIDTH, "hybrid_layer_ids": [0, 1]}
 # What the names of a family's fields do not tell.
 PARTICULAR: dict[str, dict[str, Any]] = {
     "mamba2": {"num_heads": 4},
@@ -63,7 +64,10 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "dbrx": {"attn_config": {"kv_n_heads": 1, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "reformer": {"axial_pos_embds_dim": [64, 64], "attn_layers": ["local", "local"]},
-    "zamba2": {"n_mamba_heads": 4, "mamba_headdim": HEAD_SIZE, "attention_hidden_size": 2 * WIDTH},
+    "zamba": SHARED_BLOCKS | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
+    "zamba2": SHARED_BLOCKS | {"layers_block_type": ["hybrid", "hybrid"], "n_mamba_heads": 4, "mamba_headdim": 64},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "xlstm": {"num_blocks": LAYERS, "use_cache": False},
     "codegen": {"n_head": 4},
     "xmod": {"default_language": "en_XX"},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
@@ -100,6 +104,8 @@ def shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             value = min(value, SIZE_OF[name])
         elif type(value) is int and str(name).endswith(("token_id", "token_index")) and value >= VOCABULARY:
             value = VOCABULARY - 1 - value % 16  # above the tokens that `inputs` draws
+        elif name == "mrope_section" and sum(value or ()) == HEAD_SIZE:  # it shares out half of a head of 128
+            value = [share // 2 for share in value]
         elif isinstance(value, list) and len(value) == layers and layers > LAYERS:
             # An entry for each layer: keep two kinds of layer, if there are two.
             value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]

@@ -277,8 +277,8 @@ def test_a_state_and_a_pickle_of_release_0_1_0_load_whole():
 
 
 # A subclass of nn.Linear; a weight read as a tensor; infinity in the config; a layer kept in float32; projections that
-# are fused on saving; a router; a vision tower under other names.
-SAMPLE = ["falcon", "mamba", "mamba2", "t5", "nomic_bert", "switch_transformers", "llava"]
+# are fused on saving; a vision tower under other names; tied linear layers.
+SAMPLE = ["falcon", "mamba", "mamba2", "t5", "nomic_bert", "llava", "zamba"]
 
 
 @pytest.mark.parametrize("family", SAMPLE)
