@@ -117,4 +117,4 @@ def check_families_on_loading() -> None:
         implementation = unchecked(self, requested_attention, is_init_check)
         return _accept(self, is_being_built=is_init_check) if implementation == NAME else implementation
 
-    PreTrainedModel.get_correct_attn_implementation = checked  # type: ignore[method-assign]
+    PreTrainedModel.get_correct_attn_implementation = checked

@@ -24,4 +24,4 @@ def defer_for_static_caches() -> None:
         disposable = getattr(cache, "is_compileable", False) and not cache_is_returned and not is_assistant
         return (device.type == "cuda" and disposable) or supported(device, cache, cache_is_returned, is_assistant)
 
-    DeferredStopCheck.is_supported = staticmethod(is_supported)  # type: ignore[method-assign]
+    DeferredStopCheck.is_supported = staticmethod(is_supported)
