@@ -108,7 +108,7 @@ def verdict(family: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             layers = check(family, Path(folder))
-            result, detail = "same" if layers else "no linear layer but its head", f"{layers} layers"
+            result, detail = "same" if layers else "no layer to quantize", f"{layers} layers"
         except NotSmall as error:
             result, detail = "not small", str(error)
         except Exception as error:

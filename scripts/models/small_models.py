@@ -67,6 +67,7 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "zamba": SHARED_BLOCKS | {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
     "zamba2": SHARED_BLOCKS | {"layers_block_type": ["hybrid", "hybrid"], "n_mamba_heads": 4, "mamba_headdim": 64},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "textnet": {"image_size": [64, 64]},
     "xlstm": {"num_blocks": LAYERS, "use_cache": False},
     "codegen": {"n_head": 4},
     "xmod": {"default_language": "en_XX"},
