@@ -19,6 +19,9 @@ def check_complete(sch: Schedule) -> None:
     for block in all_blocks(sch):
         if block.annotations.get(ROLE, STORE) not in (STORE, ADD) and block.writes[0].source.scope() == "global":
             raise ValueError(f"the schedule gives the tile of {block.name_hint} no memory: call `place_buffers`")
+    used = {key for loop in find(sch.get(tile_block(sch)), For) for key in loop.annotations}
+    if used & {marks.OUTGOING, marks.PRODUCT} and marks.RING not in used:
+        raise ValueError("wgmma and stores by TMA need a kernel that loads at least one tile by TMA")
     if untaken := blocks_not_taken(sch.get(tile_block(sch)).body):
         listed = ", ".join(f"{block.name_hint} (a {block.annotations.get(ROLE, 'copy')})" for block in untaken)
         raise ValueError(f"no step of the schedule took these blocks, so no thread would run them in order: {listed}")

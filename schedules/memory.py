@@ -4,10 +4,11 @@ import math
 
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
+from tvm.tirx import For
 
 from tir_kernels.definitions.blocks import ALIGNMENT
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import accesses, item_bytes
+from tir_kernels.lowering.ir import accesses, find, item_bytes, mark
 from tir_kernels.schedules.roles import block_of, main_loops, written
 from tir_kernels.schedules.threads import Warps, by_team, extent, in_rows
 from tir_kernels.specs.kernel import LINE, VECTOR
@@ -25,7 +26,8 @@ def move_tile(sch: Schedule, name: str, warps: Warps, item: int, alignment: int)
 def copy_in(sch: Schedule, name: str, warps: Warps, how: str = marks.ASYNC) -> LoopRV:
     """A load, in the widest vectors that its tensor's alignment allows: by cp.async, or THROUGH_REGISTERS."""
     block = block_of(sch, name)
-    source, alignment = accesses(block.body, "global")[0].source, int(block.annotations.get(ALIGNMENT, VECTOR))
+    _, element, _ = block.body.value.args  # if inside, then the element, else zero
+    source, alignment = accesses(element, "global")[0].source, int(block.annotations.get(ALIGNMENT, VECTOR))
     nest = move_tile(sch, name, warps, item_bytes(source), alignment)
     sch.annotate(nest, marks.COPY, how)
     return nest
@@ -39,6 +41,8 @@ def copy_out(sch: Schedule, name: str, warps: Warps) -> None:
 def pipeline(sch: Schedule, stages: int, warps: Warps | None = None) -> None:
     """Copies in the innermost scans run ahead. With `warps`, their teams do not wait for one another."""
     for loop in main_loops(sch):
+        if not any(mark(inner, marks.COPY) for inner in find(sch.get(loop), For)):
+            continue
         sch.annotate(loop, marks.STAGES, stages)
         if warps:
             sch.annotate(loop, marks.TEAM, warps.team)

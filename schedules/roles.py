@@ -30,7 +30,9 @@ class Blocks:
         self.left, self.right = (
             {product: writer(sch, operands(sch, product)[side].source) for product in self.products} for side in (0, 1)
         )
-        self.in_scans = {block.name_hint for scan in all_scans(sch) for block in find(scan, SBlock)}
+        self.in_scans = blocks_in_scans(sch)
+        self.reads = {name: {load.source for load in find(block_of(sch, name), TensorLoad)} for name in self.roles}
+        self.writes = {name: written(sch, name) for name in self.roles}
 
     def with_role(self, *roles: str) -> list[str]:
         return [name for name, role in self.roles.items() if role in roles]
@@ -39,6 +41,19 @@ class Blocks:
     def computed_operands(self) -> list[str]:
         """The blocks other than loads whose tile a product multiplies."""
         return [name for name in self.elementwise if name in (*self.left.values(), *self.right.values())]
+
+    def fed_by(self, sources: Collection[str]) -> set[str]:
+        """The blocks that write what those write, or what is computed from that, in any step."""
+        tiles = {self.writes[name] for name in sources}
+        while more := {self.writes[name] for name in self.roles if self.reads[name] & tiles} - tiles:
+            tiles |= more
+        return {name for name in self.roles if self.writes[name] in tiles}
+
+    @property
+    def prologue(self) -> list[str]:
+        """The elementwise blocks that work on the tiles which a scan loads, and on no product's sums."""
+        names = self.fed_by([load for load in self.loads if load in self.in_scans]) - self.fed_by(self.products)
+        return [name for name in self.elementwise if name in names]
 
     @property
     def epilogue(self) -> list[str]:
@@ -67,6 +82,10 @@ def all_blocks(sch: Schedule) -> list[SBlock]:
 def all_scans(sch: Schedule) -> list[For]:
     """Outer ones first."""
     return [loop for loop in find(sch.get(tile_block(sch)), For) if blocks.SCAN in loop.annotations]
+
+
+def blocks_in_scans(sch: Schedule) -> set[str]:
+    return {block.name_hint for scan in all_scans(sch) for block in find(scan, SBlock)}
 
 
 def main_loops(sch: Schedule) -> list[LoopRV]:

@@ -23,6 +23,7 @@ class Warps:
     cols: int = 1
     slices: int = 1
     grouped: bool = False  # each four warps down the tile are a warpgroup, as wgmma needs, and a warp has 16 rows
+    whole_rows: bool = False  # the warps across the grid do not share out a row's columns, and each does them all
 
     @property
     def team(self) -> int:
@@ -62,7 +63,8 @@ def launch(sch: Schedule, group: int = 1, over: int = 1, reverse: bool = False) 
     loops = grid_loops(sch)
     for loop in loops:
         sch.annotate(loop, marks.GRID, 1)
-    sch.annotate(loops[-1 - over], marks.GROUP, group)
+    if len(loops) > over:
+        sch.annotate(loops[-1 - over], marks.GROUP, group)
     sch.annotate(loops[-1], marks.REVERSE, int(reverse))
 
 
@@ -79,7 +81,8 @@ def by_team(sch: Schedule, block: Block, warps: Warps) -> list[LoopRV]:
 def by_warp(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV]:
     """Each warp takes a band of the rows, and of the columns if there are any. Gives the loops over its share."""
     if not warps.grouped:
-        return by_band(sch, loops, [(warps.rows, WARP * warps.cols), (warps.cols, WARP)])
+        across = 1 if warps.whole_rows else warps.cols
+        return by_band(sch, loops, [(warps.rows, WARP * warps.cols), (across, WARP)])
     rows, *cols = by_group(sch, loops, warps)
     return [*by_band(sch, [rows], [(4, WARP)]), *cols]
 

@@ -1,5 +1,7 @@
 """GEMM: a thread block takes a tile of C, and its warps a grid over that tile, perhaps in teams along K."""
 
+from dataclasses import replace
+
 from tvm.s_tir import Schedule
 
 from tir_kernels.lowering import marks
@@ -13,19 +15,23 @@ from tir_kernels.specs import Gemm, GemmConfig
 def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
     blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, config.slices)
     # Several teams' sums meet in shared memory. Those of a single team stay in registers until they are rounded.
-    in_shared = blocks.epilogue if config.slices > 1 else []
+    epilogue = blocks.epilogue if config.slices > 1 else []
     launch(sch, group=config.group)
-    place_buffers(sch, shared=in_shared[:1] or blocks.results)
+    place_buffers(sch, shared=[*(epilogue[:1] or blocks.results), *blocks.right.values()])
     for load in blocks.loads:
         if config.through_registers:
             copy_in(sch, load, warps, marks.THROUGH_REGISTERS)
         else:
             sch.annotate(copy_in(sch, load, warps), marks.SPREAD, 1)
     for product in blocks.products:
-        multiply(sch, product, warps, spec.tf32, prefetch=spec.dtype != "float32")  # float32 needs the registers
-    if in_shared:
-        finish_through_shared(sch, in_shared, warps)
-    elementwise(sch, [name for name in blocks.elementwise if name not in in_shared], warps)
+        # Only a tile that the pipeline copies is there a step early, and float32 has no registers to spare.
+        is_loaded = {blocks.left[product], blocks.right[product]} <= set(blocks.loads)
+        multiply(sch, product, warps, spec.tf32, prefetch=is_loaded and spec.dtype != "float32")
+    if epilogue:
+        finish_through_shared(sch, epilogue, warps)
+    # A warp needs whole rows of its left operand, and so of whatever else is made from the loaded tiles.
+    elementwise(sch, blocks.prologue, replace(warps, whole_rows=True))
+    elementwise(sch, [name for name in blocks.elementwise if name not in (*blocks.prologue, *epilogue)], warps)
     pipeline(sch, config.stages, warps)
 
 

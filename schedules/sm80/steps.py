@@ -126,7 +126,7 @@ def load_left(sch: Schedule, block: SBlockRV, warps: Warps) -> None:
 def load_elements(sch: Schedule, name: str, warps: Warps) -> None:
     """Bring the 16-bit tiles that an elementwise block reads (a mask, say) from shared memory by ldmatrix."""
     axes = [axis.var for axis in block_of(sch, name).iter_vars]
-    for load in find(value_of(sch, name), TensorLoad):
+    for load in {load.source: load for load in find(value_of(sch, name), TensorLoad)}.values():
         if load.source.scope() == SHARED and item_bytes(load.source) == 2 and set(load.indices) == set(axes):
             transposed = load.indices[0].same_as(axes[1])
             fragment = sch.cache_read(name, read_index(sch, name, load.source), LOCAL)

@@ -12,8 +12,9 @@ from tir_kernels.specs import Gemm, GemmConfig
 def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
     blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, grouped=True)
     launch(sch, group=config.group)
-    sch.annotate(grid_loops(sch)[-2], marks.CLUSTER, config.cluster)
-    place_buffers(sch, shared=blocks.results)
+    down, *_ = grid_loops(sch)[-2:]
+    sch.annotate(down, marks.CLUSTER, config.cluster)
+    place_buffers(sch, shared=[*blocks.results, *blocks.right.values()])
     load_by_tma(sch, blocks, config.stages)
     for product in blocks.products:
         multiply(sch, product, warps)

@@ -10,12 +10,11 @@ from tir_kernels.definitions.blocks import STORE
 from tir_kernels.intrinsics.warp import SHARED, THREADS
 from tir_kernels.intrinsics.wgmma import wgmma
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import mentions
-from tir_kernels.schedules.roles import Blocks, copied_tile, operands, role_of, writer
+from tir_kernels.lowering.ir import item_bytes, mentions
+from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
+from tir_kernels.specs.kernel import LINE
 from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments
-
-PANEL = 64  # 16-bit columns in a line of memory
 
 
 def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> None:
@@ -36,7 +35,7 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
     reduced = [sch.get(block).iter_vars[-1].var]
     a, b = operands(sch, block)
     transposed = [not mentions(operand.indices[-1], reduced) for operand in (a, b)]
-    panel = math.gcd(int(b.source.shape[-1]), PANEL)
+    panel = math.gcd(int(b.source.shape[-1]), LINE // item_bytes(b.source))
     if transposed[1] and extent(sch, j) % panel and panel % extent(sch, j):
         raise ValueError(f"a warpgroup's {extent(sch, j)} columns of {name} straddle the panels of {b.source.name}")
     sch.tensorize(i, wgmma(str(b.source.dtype), extent(sch, j), a.source.scope(), *transposed))
@@ -48,7 +47,8 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
 def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int = 1) -> None:
     """As for sm_80, but results leave by TMA, with up to `outgoing` panels of each warp on their way."""
     rest = list(names)
-    for store in [name for name in rest if role_of(sch, name) == STORE]:
+    in_scans = blocks_in_scans(sch)
+    for store in [name for name in rest if role_of(sch, name) == STORE and name not in in_scans]:
         if (tile := copied_tile(sch, store)) is not None and tile.scope() == SHARED:
             result = writer(sch, tile)
             rest = [other for other in rest if other not in (store, result)]
@@ -59,7 +59,7 @@ def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int
 
 def by_panel(sch: Schedule, name: str, warps: Warps) -> list[LoopRV]:
     rows, cols = by_warp(sch, sch.get_loops(name), warps)
-    panel, cols = sch.split(cols, [None, math.gcd(PANEL, extent(sch, cols))])
+    panel, cols = sch.split(cols, [None, math.gcd(LINE // item_bytes(written(sch, name)), extent(sch, cols))])
     sch.reorder(panel, rows, cols)
     return [panel, rows, cols]
 

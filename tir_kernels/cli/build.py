@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from tir_kernels.cli.options import CARD_HELP, Dtype, parse_card, plain_errors
+from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_card, plain_errors
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.batch import Plan, build_all
 from tir_kernels.compiler.link import ARCHS, runs_on
@@ -51,8 +51,9 @@ class Filter:
         wanted: dict[str, list] = {"operator": self.operators, "dtype": self.dtypes, "head_dim": self.buckets}
         return all(getattr(spec, name) in values for name, values in wanted.items() if values and hasattr(spec, name))
 
-    def common_specs(self, arch: str) -> list[Spec]:
-        kinds = [KINDS[name] for name in self.operators] or [kind for kind in KINDS.values() if kind.built_by_default]
+    def common_specs(self, imported: list[str], arch: str) -> list[Spec]:
+        names = self.operators or imported or [name for name, kind in KINDS.items() if kind.built_by_default]
+        kinds = [KINDS[name] for name in names]
         dtypes, head_dims = self.dtypes or COMMON_DTYPES, self.buckets or COMMON_HEAD_DIMS
         return [spec for kind in kinds for dtype in dtypes for spec in kind.common(dtype, head_dims, arch)]
 
@@ -121,13 +122,18 @@ def build(
         Option("--list", help="Build what TIR_KERNELS_RECORD wrote, or a manifest's.", exists=True, dir_okay=False),
     ] = None,
     spec: Annotated[list[str] | None, Option(help="Build this row of such a list, given as JSON.")] = None,
+    imports: Imports = None,
     keep: Annotated[list[Keep] | None, Option(help="Also write this form of each kernel.")] = None,
     emit_only: Annotated[bool, Option("--emit-only", help="Stop at the source. Needs no nvcc.")] = False,
     link_only: Annotated[bool, Option("--link-only", help="Finish what --emit-only began. Needs no TVM.")] = False,
     jobs: Annotated[int | None, Option("--jobs", "-j", help="Processes.", min=1, show_default="one a core")] = None,
 ) -> None:
-    """Build kernels into a directory, with no GPU. Without --list or --spec, the common ones. Options may repeat."""
+    """Build kernels into a directory, with no GPU. Without --list or --spec, the common ones.
+
+    With --import, those of the files. Options may repeat.
+    """
     with plain_errors():
+        imported = import_kernels(imports)
         named = [parse_card(text) for text in card or ()]
         cards = _cards(arch, named)
         only = Filter(operator or [], [each.value for each in dtype or ()], head_dim or [])
@@ -142,7 +148,7 @@ def build(
                 specs = _given_specs(lists or [], spec or [])
                 specs = list(filter(only.admits, specs if arch == "cpu" else _for_a_gpu(specs)))
             else:
-                specs = only.common_specs(arch)
+                specs = only.common_specs(imported, arch)
             if not specs:
                 raise ValueError("no kernel matches: loosen the filters, or name kernels with --list or --spec")
             kernels = _kernels(specs, cards, arch)

@@ -1,60 +1,113 @@
-"""A call as `info` and `tune` take it: an operator and the shapes of its tensors."""
+"""A call as `info` and `tune` take it: an operator and the shapes of its tensors. No tensor is given any memory."""
 
+import math
 import re
-from collections.abc import Callable
-from enum import StrEnum
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 import tir_kernels as tk
 from tir_kernels.cli.tracing import Call, with_backward
+from tir_kernels.kinds import KINDS
+from tir_kernels.lang.declaration import Declaration, OwnSpec
+from tir_kernels.lang.operators import operator_for
+from tir_kernels.ops.checks import LONGEST
+
+MOST_ELEMENTS = 2**48  # of one tensor, which is more than any machine can address
 
 
-class Operator(StrEnum):
-    linear = "linear"
-    matmul = "matmul"
-    attention = "attention"
-    kvcache_attention = "kvcache_attention"
-    quantized_linear = "quantized_linear"
+class Options(NamedTuple):
+    bits: int
+    causal: bool
 
 
-OPERANDS = {  # how many shapes each takes, and which
-    Operator.linear: ((2, 3), "input, weight and perhaps bias, such as 16x4096 14336x4096"),
-    Operator.matmul: ((2,), "input and other, such as 16x4096 4096x14336"),
-    Operator.attention: ((1, 2, 3), "query and, where they differ, key and value, such as 4x32x1x128 4x8x4096x128"),
-    Operator.kvcache_attention: ((2, 3), "query, key cache and perhaps value cache, such as 4x32x1x128 4x8x4096x128"),
-    Operator.quantized_linear: ((2, 3), "input, weight and perhaps bias, such as 1x4096 14336x4096"),
+class Operator(NamedTuple):
+    counts: tuple[int, ...]  # how many shapes it takes
+    operands: str  # and which
+    call: Callable[[list[Tensor], Options], Any]
+    has_backward: bool = True
+
+
+def _three(tensors: list[Tensor]) -> list[Tensor]:
+    """A query, keys and values, of which the last one given stands for the rest."""
+    return [*tensors, tensors[-1], tensors[-1]][:3]
+
+
+def _kvcache_attention(tensors: list[Tensor], options: Options) -> Any:
+    query, key, value = _three(tensors)
+    return tk.kvcache_attention(query, key, value, query.new_zeros(len(query), dtype=torch.int32))
+
+
+def _quantized_linear(tensors: list[Tensor], options: Options) -> Any:
+    input, weight, *bias = tensors
+    return tk.quantized_linear(input, tk.quantize(weight.detach(), bits=options.bits), *bias)
+
+
+BUILT_IN = {
+    "linear": Operator(
+        (2, 3), "input, weight and perhaps bias, such as 16x4096 14336x4096", lambda tensors, _: tk.linear(*tensors)
+    ),
+    "matmul": Operator((2,), "input and other, such as 16x4096 4096x14336", lambda tensors, _: tk.matmul(*tensors)),
+    "attention": Operator(
+        (1, 2, 3),
+        "query and, where they differ, key and value, such as 4x32x1x128 4x8x4096x128",
+        lambda tensors, options: tk.attention(*_three(tensors), causal="bottom_right" if options.causal else None),
+    ),
+    "kvcache_attention": Operator(
+        (2, 3),
+        "query, key cache and perhaps value cache, such as 4x32x1x128 4x8x4096x128",
+        _kvcache_attention,
+        has_backward=False,
+    ),
+    "quantized_linear": Operator(
+        (2, 3), "input, weight and perhaps bias, such as 1x4096 14336x4096", _quantized_linear
+    ),
 }
 
 
-def _operands(operator: Operator, shapes: list[str], dtype: torch.dtype) -> list[torch.Tensor]:
-    counts, wanted = OPERANDS[operator]
-    if len(shapes) not in counts or not all(re.fullmatch(r"\d+(x\d+)*", shape) for shape in shapes):
-        raise ValueError(f"{operator} takes the shapes of {wanted}; got {' '.join(shapes) or 'none'}")
-    try:
-        return [torch.empty(*map(int, shape.split("x")), dtype=dtype) for shape in shapes]  # pages stay untouched
-    except RuntimeError:
-        raise ValueError(f"tensors of shapes {' '.join(shapes)} do not fit in this machine's memory") from None
+def _own(declaration: Declaration) -> Operator:
+    inputs = declaration.signature.inputs
+    names = [argument.name for argument in inputs if argument.axes]
+
+    def call(tensors: list[Tensor], options: Options) -> Any:
+        given = dict(zip(names, tensors, strict=True))
+        typed = (
+            given[each.name].to(getattr(torch, each.dtype) if each.dtype else None) if each.axes else 1
+            for each in inputs
+        )
+        return operator_for(declaration)(*typed)
+
+    return Operator((len(names),), ", ".join(names), call, has_backward=False)
 
 
-def _forward(operator: Operator, tensors: list[torch.Tensor], bits: int, causal: bool) -> Callable[[], Any]:
-    query, key, value = [*tensors, tensors[-1], tensors[-1]][:3]
-    if operator == Operator.attention:
-        return partial(tk.attention, query, key, value, causal="bottom_right" if causal else None)
-    if operator == Operator.kvcache_attention:
-        return partial(tk.kvcache_attention, query, key, value, torch.zeros(len(query), dtype=torch.int32))
-    if operator == Operator.quantized_linear:
-        weight = tk.quantize(torch.zeros_like(tensors[1]), bits=bits)
-        return partial(tk.quantized_linear, tensors[0], weight, *tensors[2:])
-    return partial(getattr(tk, operator), *tensors)
+def operators() -> dict[str, Operator]:
+    spec_types = (kind.spec_type for kind in KINDS.values())
+    return BUILT_IN | {each.operator: _own(each.declaration) for each in spec_types if issubclass(each, OwnSpec)}
 
 
-def parse_call(
-    operator: Operator, shapes: list[str], dtype: str, bits: int, backward: bool, causal: bool = False
-) -> Call:
-    backward = backward and operator != Operator.kvcache_attention  # it has none
-    tensors = [each.requires_grad_(backward) for each in _operands(operator, shapes, getattr(torch, dtype))]
-    forward = _forward(operator, tensors, bits, causal)
+def _tensor(shape: str, dtype: torch.dtype) -> Tensor:
+    digits = shape.split("x")
+    if max(map(len, digits)) > len(str(LONGEST)) or max(sizes := [int(size) for size in digits]) > LONGEST:
+        raise ValueError(f"the shape {shape[:80]} has a size above {LONGEST}, the most that a dimension may have")
+    if math.prod(size or 1 for size in sizes) > MOST_ELEMENTS:
+        raise ValueError(f"the shape {shape[:80]} has more than 2^48 elements, which no machine can address")
+    return torch.empty(sizes, dtype=dtype, device="meta")
+
+
+def parse_call(name: str, shapes: Sequence[str], dtype: str, bits: int, backward: bool, causal: bool = False) -> Call:
+    known = operators()
+    if name not in known:
+        raise ValueError(
+            f"the operator is {name!r}, but must be one of {', '.join(known)}. "
+            "For a kernel of your own, name the file that defines it with --import"
+        )
+    operator = known[name]
+    if len(shapes) not in operator.counts or not all(re.fullmatch(r"[0-9]+(x[0-9]+)*", shape) for shape in shapes):
+        raise ValueError(f"{name} takes the shapes of {operator.operands}; got {' '.join(shapes) or 'none'}")
+    backward = backward and operator.has_backward
+    tensors = [_tensor(shape, getattr(torch, dtype)).requires_grad_(backward) for shape in shapes]
+    forward = partial(operator.call, tensors, Options(bits, causal))
     return partial(with_backward, forward) if backward else forward

@@ -9,9 +9,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tir_kernels.cli.calls import Operator, parse_call
-from tir_kernels.cli.options import CARD_HELP, Dtype, parse_target, plain_errors
-from tir_kernels.cli.tracing import traced
+from tir_kernels.cli.calls import BUILT_IN, parse_call
+from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_target, plain_errors
+from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import listing
 from tir_kernels.runtime import Target, records, settings
 from tir_kernels.specs import Spec
@@ -24,10 +24,8 @@ def typed_calls(words: list[str], target: Target, dtype: str, bits: int, backwar
     starts = [index for index, word in enumerate(words) if index == 0 or word[:1].isalpha()]
     calls = []
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-        if words[start] not in list(Operator):
-            raise ValueError(f"the operator is {words[start]!r}, but must be one of {', '.join(Operator)}")
-        call = parse_call(Operator(words[start]), words[start + 1 : end], dtype, bits, backward)
-        calls += [asked for _, asked in traced(call, target).launches]
+        call = parse_call(words[start], words[start + 1 : end], dtype, bits, backward)
+        calls += [asked for _, asked in traced_on_meta(call, target).launches]
     return calls
 
 
@@ -40,12 +38,13 @@ def listed_calls(path: Path) -> list[Call]:
 def tune(
     calls: Annotated[
         list[str] | None,
-        Argument(help=f"Operators, each followed by the shapes of its tensors: {', '.join(Operator)}."),
+        Argument(help=f"Operators, each followed by the shapes of its tensors: {', '.join(BUILT_IN)}."),
     ] = None,
     lists: Annotated[
         list[Path] | None,
         Option("--list", help="Tune the calls that TIR_KERNELS_RECORD wrote here.", exists=True, dir_okay=False),
     ] = None,
+    imports: Imports = None,
     dtype: Annotated[Dtype, Option(help="Of the tensors.")] = Dtype.float16,
     bits: Annotated[int, Option(help="For quantized_linear.")] = 4,
     backward: Annotated[bool, Option("--backward", help="Include the backward passes.")] = False,
@@ -78,6 +77,7 @@ def tune(
     winners = None
     abandoned: dict[tasks.Task, str] = {}
     with plain_errors():
+        import_kernels(imports)
         if card and not export:
             raise ValueError("--card goes with --export: otherwise the device present is tuned")
         if (export or measure) and work is None:

@@ -108,7 +108,9 @@ class Kind:
     common: Callable[[str, Sequence[int], str], list[Spec]] = lambda dtype, head_dims, arch: []
     built_by_default: bool = False  # `build` takes its common specs when no operator is named
     tuning: Tuning | None = None
-    source_digest: Callable[[], str] = lambda: ""  # of code outside this package that decides its modules
+    # For a user's kernel: a digest of the code outside this package that decides its modules, and where it is defined.
+    source_digest: Callable[[], str] = lambda: ""
+    source_file: str | None = None
 
     @property
     def name(self) -> str:

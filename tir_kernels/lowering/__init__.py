@@ -9,6 +9,7 @@ from tir_kernels.lowering import (
     barriers,
     copies,
     fragments,
+    fusion,
     hopper,
     instructions,
     invariants,
@@ -29,6 +30,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     body = fragments.distribute(fragments.simplify_indices(body, threads), threads)
     specialized = any(mark(loop, marks.RING) for loop in find(body, For))
     body, pool = (hopper.specialize if specialized else pipeline_copies)(body, threads)
+    pool.check_budget(func.attrs.get(marks.SHARED_BUDGET))
     for step in (
         instructions.choose_instructions,
         copies.add_fallbacks,
@@ -46,7 +48,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
 
 def pipeline_copies(body: Stmt, threads: launch.Launch) -> tuple[Stmt, shared.Pool]:
     """For kernels in which every thread both copies and computes."""
-    body = pipeline.inject_pipelines(copies.split_register_copies(body, threads), threads)
+    body = pipeline.inject_pipelines(copies.split_register_copies(fusion.fuse_products(body), threads), threads)
     pool = shared.Pool(body)
     return shortcuts.add_shortcuts(barriers.insert_barriers(body, pool.overlap)), pool
 

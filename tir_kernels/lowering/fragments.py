@@ -47,7 +47,10 @@ def own_index(
     for weight, axis, count, digit in owners:
         index = indices[axis]
         if not analyzer.can_prove_equal(index // weight % count, digit):
-            raise ValueError(f"the schedule has a thread touch {buffer.name}{indices}, which another thread holds")
+            raise ValueError(
+                f"the schedule has a thread touch {buffer.name}{indices}, which another thread holds. A tile in "
+                "registers can be read only at the indices of the element being computed, or at its row"
+            )
         indices[axis] = analyzer.simplify(index // (weight * count) * weight + index % weight)
     return indices
 

@@ -29,6 +29,8 @@ TURNS = "tk.turns"  # groups of warps issue this scan's products in turn, so one
 CLUSTER = "tk.cluster"  # = n: so many neighbours along this grid loop form a cluster, and share their common loads
 EARLY = "tk.early"  # this grid starts, and waits, while the kernel ahead of it in the stream ends
 
+SHARED_BUDGET = "tk.shared_budget"  # = n, on the function: its tiles may take at most n bytes of shared memory
+
 # Left by one pass for the next.
 FETCH, DEPOSIT = "fetch", "deposit"  # values of COPY: the two halves of a copy through registers
 READS = "tk.reads"  # shared buffers that this statement counts as reading

@@ -129,6 +129,9 @@ class Pipeline(Loop):
         self.before: dict[int, list[Stmt]] = {}  # those that start before a given step
         self.last = [copy for copy in self.copies if mark(copy, marks.COPY) == marks.DEPOSIT]
         long_steps = self.find_steps()
+        filled_late = set(buffers([s for s in self.body if s not in self.copies], SHARED, BufferStore))
+        if stale := filled_late.intersection(buffers(self.carried, SHARED, TensorLoad)):
+            raise ValueError(f"{stale.pop().name} is prefetched for the next step, which has yet to write it")
         self.cut = 1 + max(n for n, step in enumerate(self.steps) if self.reads_ring(step))
         self.spread([self.first, *(self.before.setdefault(n, []) for n in long_steps if n < self.cut)])
 

@@ -49,6 +49,15 @@ class Pool:
         self.size = max((span.stop for span in self.spans.values()), default=0)
         self.memory = tirx.decl_buffer([self.size], "uint8", "pool", scope=SHARED, data_alignment=unit, layout=None)
 
+    def check_budget(self, budget: int | None) -> None:
+        """Configs are chosen to fit a card by what they promise. A kernel that takes more would fail on some card."""
+        if budget is not None and self.size > int(budget):
+            tiles = ", ".join(f"{tile.name} {len(span)}" for tile, span in self.spans.items())
+            raise ValueError(
+                f"the tiles take {self.size} bytes of shared memory ({tiles}), and the tiling allows for {int(budget)}: "
+                "load fewer or smaller tiles, read single elements instead, or give gemm_tiling extra_shared_bytes"
+            )
+
     def overlap(self, a: Buffer, b: Buffer) -> bool:
         return self.spans[a].start < self.spans[b].stop and self.spans[b].start < self.spans[a].stop
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 KIB = 1024
 # The most that one thread block may ask for, by compute capability (CUDA programming guide, technical specifications).
 SHARED_BYTES = {80: 163 * KIB, 86: 99 * KIB, 87: 163 * KIB, 89: 99 * KIB, 90: 227 * KIB, 100: 227 * KIB}
+LEAST_SHARED_BYTES = min(SHARED_BYTES.values())
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Card:
     @property
     def shared_bytes(self) -> int:
         """A card that is not listed is given the least that any since Ampere has."""
-        return SHARED_BYTES.get(self.capability, min(SHARED_BYTES.values()))
+        return SHARED_BYTES.get(self.capability, LEAST_SHARED_BYTES)
 
 
 CPU = Card("cpu", 0, 1)

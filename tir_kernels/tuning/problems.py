@@ -13,6 +13,8 @@ from tir_kernels.bench import reference
 from tir_kernels.bench.cases import WeightFormat
 from tir_kernels.bench.cases.products import MEMORY_BOUND_ROWS
 from tir_kernels.kinds.kind import Workload, resolve, tuning_of
+from tir_kernels.lang.operators import operator_for
+from tir_kernels.lang.signature import Argument
 from tir_kernels.ops.tensors import alignment
 from tir_kernels.specs import Spec
 from tir_kernels.specs.attention import PAGE_ROWS
@@ -109,6 +111,22 @@ def attention(workload: Workload, device: torch.device) -> Problem:
         pair = [partial(each, **options) for each in (tk.kvcache_attention, reference.kvcache_attention)]
     streamed = (inputs[1].nbytes + inputs[2].nbytes) * (L <= 16 and not gradients)
     return Problem(pair[0], lambda *inputs: pair[1](*inputs)[0], inputs, streamed)
+
+
+def own_kernel(workload: Workload, device: torch.device) -> Problem:
+    """Floats are normal, and integers 0 or 1, which can index any tensor."""
+    spec = workload.spec
+    declaration, sizes = spec.declaration, dict(zip(spec.declaration.signature.sizes, workload.sizes, strict=True))
+
+    def draw(argument: Argument) -> Any:
+        if argument.axes is None:
+            return 0.5 if argument.dtype == "float" else 1
+        shape, dtype = [sizes[axis] for axis in argument.axes], getattr(torch, argument.dtype or spec.dtype)
+        if dtype.is_floating_point:  # scaled as a layer's weights are, so that products of products stay finite
+            return torch.randn(shape, device=device, dtype=dtype) * shape[-1] ** -0.25
+        return torch.randint(2, shape, device=device).to(dtype)
+
+    return Problem(operator_for(declaration), declaration.reference(), list(map(draw, declaration.signature.inputs)))
 
 
 def problem(workload: Workload, device: torch.device) -> Problem:

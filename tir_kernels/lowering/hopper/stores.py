@@ -30,7 +30,7 @@ def lower_stores(body: Stmt, launch: Launch, maps: TensorMaps) -> tuple[Stmt, li
     Also gives the buffers of panels.
     """
     done: list[Stmt] = []
-    staging: dict[int, Buffer] = {}
+    staging: dict[tuple[int, str], Buffer] = {}
     warp = launch.digit(WARP, launch.threads // WARP)
     nests = [stmt for stmt in statements(body) if mark(stmt, marks.OUTGOING)]
     slots = math.gcd(*(int(x) for nest in nests for x in (mark(nest, marks.OUTGOING), nest.extent)))
@@ -40,7 +40,8 @@ def lower_stores(body: Stmt, launch: Launch, maps: TensorMaps) -> tuple[Stmt, li
             continue
         tile, cols = find(stmt, BufferStore)[0].value.source, int(find(stmt, For)[-1].extent)
         shape = [launch.threads // WARP, slots, ROWS, cols]
-        panels = staging.setdefault(cols, tirx.decl_buffer(shape, tile.dtype, "outgoing", scope=SHARED, layout=None))
+        fresh = tirx.decl_buffer(shape, tile.dtype, "outgoing", scope=SHARED, layout=None)
+        panels = staging.setdefault((cols, str(tile.dtype)), fresh)
         for n, (write, send) in enumerate(zip(unrolled(done.pop()), unrolled(stmt), strict=True)):
             moves = {tile: (panels, lambda at, n=n, cols=cols: [warp, n % slots, at[0] % ROWS, at[1] % cols])}
             free = [T.ptx.cp.async_.bulk.wait_group.read(slots - 1), T.cuda.warp_sync()]

@@ -64,6 +64,8 @@ class TensorMaps:
         size = tirx.convert(axis.size).astype("int32")
         if isinstance(test, tirx.IntImm) or self.analyzer.can_prove(test):
             return True
+        if isinstance(test, tirx.GE):  # a load fills in zeros before the start of an axis too
+            return structural_equal(test.b, T.int32(0)) and self.analyzer.can_prove_equal(test.a, axis.start)
         return structural_equal(test.b, size) and self.analyzer.can_prove_equal(test.a, axis.start)
 
     def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var, box: Box) -> tuple[list[Axis], Expr]:
