@@ -13,8 +13,8 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
 from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
-from tir_kernels.specs.kernel import LINE
 from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments
+from tir_kernels.specs.kernel import LINE
 
 
 def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> None:

@@ -42,6 +42,31 @@ def test_tracing_builds_nothing(arguments, spec, cold):
     assert not cold.exists()
 
 
-@pytest.mark.parametrize("shapes", [[], ["3,4", "4x4"], ["3x4", "4x5"]])
-def test_bad_shapes_end_in_a_message(shapes):
-    assert "Error: " in run("linear", *shapes, status=1)
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [],
+        ["3,4", "4x4"],
+        ["3x4", "4x5"],
+        ["1" * 23 + "x4", "4x4"],
+        ["9" * 5000, "4"],
+        ["99999999x99999999", "4x4"],
+        ["9999999x9999999x1", "99999999x1"],
+    ],
+)
+def test_bad_shapes_end_in_one_line(shapes):
+    assert run("linear", *shapes, status=1).splitlines()[-1].startswith("Error: ")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ["quantized_linear", "9999999x1048576", "1048576x1048576", "--backward"],
+        ["linear", "9999999x999999", "9999999x999999", "9999999", "--backward"],
+        ["attention", "4096x512x1048576x100", "--backward"],
+        ["kvcache_attention", "4096x512x1x128", "4096x8x1048576x128"],
+    ],
+    ids=lambda call: call[0],
+)
+def test_terabytes_of_operands_take_no_memory(call):
+    assert "not built" in run(*call, "--card=A100")

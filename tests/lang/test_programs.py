@@ -53,7 +53,8 @@ def test_digest_covers_closures_defaults_classes_and_other_modules():
         class Gate:
             gain = value
 
-        uses = lambda: value, lambda x=value: x, lambda: helpers.gain, lambda: Gate.gain, lambda x=(Gate(),): x
+        gate = Gate()
+        uses = lambda: value, lambda x=value: x, lambda: helpers.gain, lambda: Gate.gain, lambda: gate
         return [source.digest(function) for function in uses]
 
     assert digests(1) == digests(1) and all(a != b for a, b in zip(digests(1), digests(2), strict=True))

@@ -4,10 +4,10 @@ import torch
 import tir_kernels as tk
 from tests.programs import python
 from tests.simulator import forced, simulated
-from tir_kernels import runtime
+from tir_kernels import kinds, runtime
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
-from tir_kernels.runtime import choice, settings
+from tir_kernels.runtime import settings
 from tir_kernels.runtime.targets import arch_for
 from tir_kernels.specs import CARDS, CPU, Attention, Card, Gemm, GemmConfig
 
@@ -76,7 +76,7 @@ print(y.unique().tolist())
 
 def test_hopper_takes_its_own_kernels_only_where_it_has_them():
     def chosen(spec, *sizes):
-        kernel = choice.choose(spec, sizes, CARDS["H100"], "sm_90a")
+        kernel = kinds.choose(spec, sizes, CARDS["H100"], "sm_90a")
         return kernel.arch, kernel.config.specialized
 
     assert chosen(Gemm("float16"), 1, 4096, 4096, 4096) == ("sm_90a", True)
@@ -89,7 +89,7 @@ def test_hopper_takes_its_own_kernels_only_where_it_has_them():
 
 def test_hopper_that_cannot_compile_runs_the_built_sm_80_kernel(cold, tmp_path, monkeypatch, caplog):
     spec, sizes, cpu = Gemm("float16"), (1, 4096, 4096, 4096), torch.device("cpu")
-    older = choice.choose(spec, sizes, CARDS["H200"], "sm_80")
+    older = kinds.choose(spec, sizes, CARDS["H200"], "sm_80")
     monkeypatch.setenv("TIR_KERNELS_PATH", str(tmp_path))
     monkeypatch.setenv("TIR_KERNELS_JIT", "0")
     monkeypatch.setattr("tvm_ffi.load_module", lambda path: {"main": path})

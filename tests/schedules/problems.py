@@ -28,13 +28,13 @@ class Pinned(runtime.Target):
         return self.kernel if spec == self.kernel.spec else self.inner.choose(spec, sizes)
 
     def load(self, kernel, spec):
-        function = self.inner.load(kernel, spec)
+        module = self.inner.load(kernel, spec)
 
         def launch(*arguments):
             self.launches.append(kernel)
-            return function(*arguments)
+            return module.function(*arguments)
 
-        return launch
+        return module._replace(function=launch)
 
 
 def assert_kernel_is_right(kernel, device):

@@ -10,6 +10,7 @@ import torch
 from tests import CACHE
 from tests.simulator.emulator import Emulated
 from tir_kernels import runtime
+from tir_kernels.compiler.parameters import parameters_in
 from tir_kernels.compiler.stages import emit_code
 from tir_kernels.compiler.store import Store
 from tir_kernels.specs import CARDS, Config, Kernel
@@ -35,7 +36,8 @@ class Simulator(runtime.Target):
 
     def load(self, kernel, spec):
         source = self.mutate(source_of(kernel))
-        return _emulated(source, self.card.shared_bytes, self.card.multiprocessors, kernel.arch)["main"]
+        emulated = _emulated(source, self.card.shared_bytes, self.card.multiprocessors, kernel.arch)
+        return runtime.Module(emulated["main"], parameters_in(source.encode()))
 
 
 def simulated(card=None, *, arch="sm_80", multiprocessors=None, mutate=str):

@@ -10,9 +10,9 @@ import torch
 import typer
 from typer import Argument, Option
 
-from tir_kernels.cli.calls import Operator, parse_call
-from tir_kernels.cli.options import CARD_HELP, Dtype, parse_target, plain_errors
-from tir_kernels.cli.tracing import traced
+from tir_kernels.cli.calls import BUILT_IN, parse_call
+from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_target, plain_errors
+from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import nvrtc
 from tir_kernels.compiler.store import compiler_digest
 from tir_kernels.compiler.toolkit import BuildError, find_toolkit
@@ -51,22 +51,26 @@ def _installation() -> Iterator[tuple[str, str]]:
 
 
 def info(
-    operator: Annotated[Operator | None, Argument(help="Also show the kernels that this call would use.")] = None,
+    operator: Annotated[
+        str | None, Argument(help=f"Also show the kernels of this call: {', '.join(BUILT_IN)}.")
+    ] = None,
     shapes: Annotated[list[str] | None, Argument(help="Of its tensors, in order: 16x4096 14336x4096.")] = None,
     dtype: Annotated[Dtype, Option(help="Of the tensors.")] = Dtype.float16,
     card: Annotated[str | None, Option(help=CARD_HELP, show_default="the device present")] = None,
     causal: Annotated[bool, Option("--causal", help="For attention.")] = False,
     bits: Annotated[int, Option(help="For quantized_linear.")] = 4,
     backward: Annotated[bool, Option("--backward", help="Include the backward pass.")] = False,
+    imports: Imports = None,
 ) -> None:
     """Show versions, GPU, compiler and cache, and the kernels that a given call would use."""
     with plain_errors():
+        import_kernels(imports)
         for label, text in _installation():
             typer.echo(f"{label:16}{text}")
         if operator is None:
             return
         target = parse_target(card)
-        launches = traced(parse_call(operator, shapes or [], dtype, bits, backward, causal), target).launches
+        launches = traced_on_meta(parse_call(operator, shapes or [], dtype, bits, backward, causal), target).launches
         typer.echo(f"\n{operator} on {target.card.name} launches{':' if launches else ' nothing'}")
         for kernel, (_, sizes) in launches:
             typer.echo(f"  {kernel}\n    {modules.find(kernel) or 'not built'}")

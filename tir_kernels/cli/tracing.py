@@ -8,7 +8,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tir_kernels import runtime
-from tir_kernels.runtime.targets import Function
 from tir_kernels.specs import Kernel, Spec
 
 Call = Callable[[], object]
@@ -24,8 +23,8 @@ class Tracer(runtime.Target):
         self.asked[kernel] = spec, sizes
         return kernel
 
-    def load(self, kernel: Kernel, spec: Spec) -> Function:
-        return lambda *arguments: self.launches.append((kernel, self.asked[kernel]))
+    def load(self, kernel: Kernel, spec: Spec) -> runtime.Module:
+        return runtime.Module(lambda *arguments: self.launches.append((kernel, self.asked[kernel])))
 
 
 class ComputedOnMeta(TorchDispatchMode):

@@ -2,22 +2,40 @@
 
 import platform
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import tvm
 from tvm import tirx
 from tvm.backend.cuda import export_cuda_host
 
 from tir_kernels import lowering
-from tir_kernels.compiler.scheduling import scheduled
+from tir_kernels.compiler.parameters import with_parameters
+from tir_kernels.compiler.scheduling import defined, scheduled
 from tir_kernels.specs import Kernel
+
+
+def parameters(module: tvm.IRModule) -> list[str]:
+    (function,) = module.functions.values()
+    return [parameter.name for parameter in function.params]
 
 
 def emit(kernel: Kernel, definition: tirx.PrimFunc | None = None) -> str:
     """The kernel and its host launcher, in one file that links against tvm-ffi alone."""
-    target = tvm.target.Target({"kind": "cuda", "arch": kernel.arch}, host="cuda_host")
-    return export_cuda_host(tirx.build(scheduled(kernel, definition), target=target, pipeline=lowering.PIPELINE))
+    module, target = (
+        scheduled(kernel, definition),
+        tvm.target.Target({"kind": "cuda", "arch": kernel.arch}, "cuda_host"),
+    )
+    source = export_cuda_host(tirx.build(module, target=target, pipeline=lowering.PIPELINE))
+    return with_parameters(source.encode(), parameters(module)).decode()
 
 
-def emit_object(kernel: Kernel, path: Path) -> None:
+def emit_object(kernel: Kernel) -> bytes:
     features = {"mcpu": "x86-64-v3"} if platform.machine() == "x86_64" else {}
-    tirx.build(scheduled(kernel), target=tvm.target.Target({"kind": "llvm", **features})).write_to_file(str(path))
+    module, target = scheduled(kernel), tvm.target.Target({"kind": "llvm", **features})
+    with TemporaryDirectory(prefix="tir-kernels-") as folder:
+        tirx.build(module, target=target).write_to_file(str(path := Path(folder, "kernel.o")))
+        return with_parameters(path.read_bytes(), parameters(module))
+
+
+def tensorir(kernel: Kernel, after_schedule: bool) -> str:
+    return (scheduled if after_schedule else defined)(kernel).script()

@@ -12,6 +12,7 @@ from tempfile import TemporaryDirectory
 from tvm_ffi import libinfo
 
 from tir_kernels.compiler import nvrtc
+from tir_kernels.compiler.parameters import parameters_in, with_parameters
 from tir_kernels.compiler.pointers import narrow_shared_pointers
 from tir_kernels.compiler.toolkit import BuildError, find_toolkit, run
 
@@ -107,7 +108,8 @@ def link_cuda_verbosely(source: str, arch: str, capabilities: Collection[int]) -
         # The module finds tvm-ffi by name, among the libraries that are already loaded.
         libraries = [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi", "-ldl"]
         run(["g++", *HOST_FLAGS, "-shared", "-s", "launcher.o", "images.cc", *libraries, "-o", "result"], folder)
-        return Path(folder, "result").read_bytes(), "".join(each.log for each in compiled.values())
+        library = with_parameters(Path(folder, "result").read_bytes(), parameters_in(source.encode()))
+        return library, "".join(each.log for each in compiled.values())
 
 
 def link_cpu(code: bytes) -> bytes:
@@ -116,4 +118,4 @@ def link_cpu(code: bytes) -> bytes:
         Path(folder, "kernel.o").write_bytes(code)
         flags = ["-O2", "-shared", "-fPIC", "-fopenmp", "-s"]
         run(["gcc", *flags, HERE / "cpu_runtime.c", "kernel.o", "-lm", "-o", "result"], folder)
-        return Path(folder, "result").read_bytes()
+        return with_parameters(Path(folder, "result").read_bytes(), parameters_in(code))

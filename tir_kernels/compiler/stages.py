@@ -4,8 +4,6 @@ import os
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from types import ModuleType
 
 from tir_kernels.compiler.link import link_cpu, link_cuda
@@ -47,16 +45,12 @@ def code_suffix(kernel: Kernel) -> str:
 def emit_code(kernel: Kernel) -> bytes:
     """CUDA source, or an object file for the CPU."""
     with _emitter(kernel) as emitter:
-        if kernel.arch != "cpu":
-            return emitter.emit(kernel).encode()
-        with TemporaryDirectory(prefix="tir-kernels-") as folder:
-            emitter.emit_object(kernel, Path(folder, "kernel.o"))
-            return Path(folder, "kernel.o").read_bytes()
+        return emitter.emit_object(kernel) if kernel.arch == "cpu" else emitter.emit(kernel).encode()
 
 
-def emit_tir(kernel: Kernel) -> str:
+def emit_tir(kernel: Kernel, scheduled: bool = True) -> str:
     with _emitter(kernel) as emitter:
-        return emitter.scheduled(kernel).script()
+        return emitter.tensorir(kernel, scheduled)
 
 
 def link_code(kernel: Kernel, code: bytes, capabilities: Collection[int] = ()) -> bytes:

@@ -19,7 +19,11 @@ PACKAGE = Path(__file__).parents[1]
 # All that decides a module's code.
 SOURCES = (
     *(f"{layer}/**/*.py" for layer in ("specs", "kinds", "definitions", "intrinsics", "lowering", "schedules")),
-    *(f"compiler/{name}" for name in ("emit.py", "scheduling.py", "link.py", "nvrtc.py", "pointers.py", "*.h", "*.c")),
+    "lang/*.py",
+    *(
+        f"compiler/{name}"
+        for name in ("emit.py", "scheduling.py", "parameters.py", "link.py", "nvrtc.py", "pointers.py", "*.h", "*.c")
+    ),
 )
 
 
@@ -31,6 +35,11 @@ def compiler_digest() -> str:
     return digest.hexdigest()[:12]
 
 
+def code_digest(spec: Spec) -> str:
+    """Of all the code that decides the spec's modules: the compiler's, and for a kernel of a user's own, that too."""
+    return compiler_digest() + kind_of(spec).source_digest()
+
+
 def _hash(record: Spec | Config) -> str:
     return hashlib.sha256(json.dumps(record.changed(), sort_keys=True).encode()).hexdigest()[:12]
 
@@ -40,13 +49,8 @@ def spec_key(kernel: Kernel) -> str:
     return f"{kernel.spec.operator}-{kernel.spec.dtype}-{_hash(kernel.spec)}-{kernel.arch}"
 
 
-def _code_digest(kernel: Kernel) -> str:
-    """Of this package's compiler, and then of the source of a kind that a user has defined."""
-    return compiler_digest() + kind_of(kernel.spec).source_digest()
-
-
 def key(kernel: Kernel) -> str:
-    return f"{spec_key(kernel)}-{_hash(kernel.config)}-{_code_digest(kernel)}"
+    return f"{spec_key(kernel)}-{_hash(kernel.config)}-{code_digest(kernel.spec)}"
 
 
 def replace_file(path: Path, content: bytes) -> None:
@@ -98,5 +102,5 @@ class Store:
 
     def stale(self, kernel: Kernel) -> list[Path]:
         """The files that were built for this kernel's spec from other code."""
-        paths = self.folder.glob(f"{spec_key(kernel)}-*")
-        return sorted(path for path in paths if f"-{_code_digest(kernel)}." not in path.name)
+        digest = code_digest(kernel.spec)
+        return sorted(path for path in self.folder.glob(f"{spec_key(kernel)}-*") if digest not in path.name)

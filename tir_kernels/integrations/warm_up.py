@@ -5,7 +5,7 @@ A kernel serves all sizes, so a few tiny calls show which ones a model needs. Th
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -32,9 +32,9 @@ class DryRun(runtime.Target):
 
     specs: list[Spec] = field(default_factory=list)
 
-    def load(self, kernel: Kernel, spec: Spec) -> Callable[..., object]:
+    def load(self, kernel: Kernel, spec: Spec) -> runtime.Module:
         self.specs.append(spec)
-        return lambda *arguments: None
+        return runtime.Module(lambda *arguments: None)
 
 
 def warm_up(model: nn.Module, examples: Iterable[Mapping[str, Any]] = (), *, training: bool | None = None) -> None:

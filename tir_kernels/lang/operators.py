@@ -173,7 +173,7 @@ class OwnKernel:
             values = {f"size_{name}": size for name, size in sizes.items()}
             for argument, x in zip(self.declaration.signature.arguments, (*inputs, *outputs), strict=True):
                 values[f"arg_{argument.name}"] = for_kernel(argument, x, argument in self.outputs)
-            runtime.select(spec, tuple(sizes.values()), first.device).function(*values.values())
+            runtime.select(spec, tuple(sizes.values()), first.device)(**values)
         elif any(y.numel() for y in outputs):
             raise ValueError(f"the sizes are {sizes}; either all outputs must be empty, or none")
         return result

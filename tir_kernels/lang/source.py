@@ -5,14 +5,11 @@ a notebook has none. Bytecode differs between releases of Python, so a module se
 """
 
 import hashlib
-import inspect
 import pickle
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import partial
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 

@@ -54,7 +54,7 @@ class Pool:
         if budget is not None and self.size > int(budget):
             tiles = ", ".join(f"{tile.name} {len(span)}" for tile, span in self.spans.items())
             raise ValueError(
-                f"the tiles take {self.size} bytes of shared memory ({tiles}), and the tiling allows for {int(budget)}: "
+                f"the tiles take {self.size} bytes of shared memory ({tiles}), but the tiling allows {int(budget)}: "
                 "load fewer or smaller tiles, read single elements instead, or give gemm_tiling extra_shared_bytes"
             )
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from tir_kernels import runtime
+from tir_kernels.kinds.waves import gemm_parts
 from tir_kernels.ops import checks
 from tir_kernels.ops.activations import FUNCTIONS, GRADIENTS
 from tir_kernels.ops.checks import NAMES
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import alignment, has_dense_rows, in_vectors, one_pass, summed_to
-from tir_kernels.runtime.choice.waves import gemm_parts
 from tir_kernels.specs import Gemm, SumParts
 
 gemm_spec = cache(Gemm)
@@ -65,6 +65,10 @@ def as_stored(x: Tensor) -> tuple[Tensor, bool]:
     return (x if has_dense_rows(x) else in_vectors(x)), transposed
 
 
+def epilogue_arguments(alpha: float, beta: float, addend: Tensor | None) -> dict[str, Any]:
+    return {"alpha": alpha} if addend is None else {"alpha": alpha, "beta": beta, "Addend": addend}
+
+
 def multiply(
     a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None, alpha: float, beta: float, activation: str | None
 ) -> None:
@@ -95,16 +99,16 @@ def multiply(
     launcher = runtime.select(spec, sizes, device)
     if launcher.kernel.spec != spec:
         a, b = in_vectors(a, dtype), in_vectors(b, dtype)
-    epilogue = (alpha,) if addend is None else (alpha, beta, addend)
+    epilogue = epilogue_arguments(alpha, beta, addend)
     if not launcher.config.split:
-        launcher.function(a, b, K, out, *epilogue)
+        launcher(A=a, B=b, K=K, C=out, **epilogue)
         return
     parts = out.new_empty(
         (gemm_parts(launcher.config, sizes, runtime.card_of(device)), *out.shape), dtype=torch.float32
     )
-    launcher.function(a, b, K, runtime.scratch(parts))
+    launcher(A=a, B=b, K=K, Parts=runtime.scratch(parts))
     finish = runtime.select(SumParts(spec.dtype, kind, activation), (), device)
-    finish.function(parts.view(len(parts), -1, N), out.view(-1, N), *epilogue)
+    finish(Parts=parts.view(len(parts), -1, N), C=out.view(-1, N), **epilogue)
 
 
 def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:

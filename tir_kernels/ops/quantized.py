@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from tir_kernels import runtime
+from tir_kernels.kinds.quantized import dequantizer
 from tir_kernels.ops import checks
 from tir_kernels.ops.activations import GRADIENTS, activated
 from tir_kernels.ops.batching import Rule
 from tir_kernels.ops.checks import HALVES, NAMES
-from tir_kernels.ops.gemm import multiply
+from tir_kernels.ops.gemm import epilogue_arguments, multiply
 from tir_kernels.ops.library import Operator, needs_gradient
 from tir_kernels.ops.products import addend_for
 from tir_kernels.ops.tensors import autocast_dtype, cast, in_vectors
-from tir_kernels.runtime.choice.products import dequantizer
 from tir_kernels.specs import Dequantize, QuantizedMatmul, packing
 
 SCRATCH = 2**26  # elements of a dequantized weight that exist at once: 128 MiB
@@ -43,14 +43,19 @@ def bands(length: int, other: int) -> Iterator[slice]:
     return (slice(start, min(start + width, length)) for start in range(0, length, width))
 
 
-def dequantized(spec: Dequantize, packed: list[Tensor], outputs: slice, inputs: slice) -> Tensor:
+def weight_arguments(words: Tensor, scales: Tensor, zeros: Tensor | None) -> dict[str, Tensor]:
+    named = {"Words": words, "Scales": scales, "Zeros": zeros}
+    return {name: in_vectors(x) for name, x in named.items() if x is not None}
+
+
+def dequantized(spec: Dequantize, packed: dict[str, Tensor], outputs: slice, inputs: slice) -> Tensor:
     """weight[outputs, inputs] as [1, 1, rows, columns]."""
     runtime.unplanned()
-    words, *factors = packed
-    words = words[inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
-    factors = [x[inputs.start // spec.group_size if spec.group_size else 0 :, outputs.start :] for x in factors]
+    words = packed["Words"][inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
+    group = inputs.start // spec.group_size if spec.group_size else 0
+    factors = {name: x[group:, outputs.start :] for name, x in packed.items() if name != "Words"}
     out = words.new_empty((outputs.stop - outputs.start, inputs.stop - inputs.start), dtype=getattr(torch, spec.dtype))
-    runtime.select(spec, (), out.device).function(words, *factors, out)
+    runtime.select(spec, (), out.device)(Words=words, W=out, **factors)
     return out[None, None]
 
 
@@ -77,11 +82,11 @@ def compute(
         multiply(y[None, None, :, :0], y[None, None, :, :0], y[None, None], bias, 1.0, 1.0, activation)
         return out
     checks.lengths("the product's M, N and K", len(y), features * packing.WORDS_AN_OUTPUT, K)
-    x, packed = in_vectors(x.reshape(-1, K)), [in_vectors(t) for t in (words, scales, zeros) if t is not None]
+    x, packed = in_vectors(x.reshape(-1, K)), weight_arguments(words, scales, zeros)
     spec = spec_for(x.dtype, scales.dtype, zeros is not None, bias is not None, bits, group_size, activation)
     launcher = runtime.select(spec, (1, len(y), features, K), x.device)
     if not isinstance(launcher.kernel.spec, Dequantize):
-        launcher.function(x, *packed, y, 1.0, *(() if bias is None else (1.0, bias)))
+        launcher(X=x, Y=y, **packed, **epilogue_arguments(1.0, 1.0, bias))
         return out
     for band in bands(features, K):
         weight = dequantized(launcher.kernel.spec, packed, band, slice(0, x.shape[-1]))
@@ -104,7 +109,7 @@ def compute_gradient(
         return out.zero_()
     spec = dequantizer(spec_for(grad.dtype, scales.dtype, zeros is not None, False, bits, group_size, None))
     grad, rows = in_vectors(grad.reshape(1, 1, -1, N)), out.view(1, 1, -1, features)
-    packed = [in_vectors(t) for t in (words, scales, zeros) if t is not None]
+    packed = weight_arguments(words, scales, zeros)
     for band in bands(features, N):
         weight = dequantized(spec, packed, slice(0, N), slice(band.start, band.stop + -band.stop % 8))
         multiply(grad, weight.mT, rows[..., band], None, 1.0, 0.0, None)

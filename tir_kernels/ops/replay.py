@@ -25,9 +25,9 @@ from torch.utils._device import DeviceContext
 
 from tir_kernels.ops import shortcuts
 from tir_kernels.ops.checks import PLAIN
-from tir_kernels.ops.tensors import VECTOR
 from tir_kernels.runtime import plans
 from tir_kernels.runtime.plans import PLANS, current
+from tir_kernels.specs.kernel import VECTOR
 
 Result = TypeVar("Result")
 SCALARS = frozenset((type(None), bool, int, float, str, torch.dtype, torch.Size))

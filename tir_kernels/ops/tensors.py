@@ -8,9 +8,8 @@ from torch import Tensor
 from tir_kernels.ops.checks import FLOATS
 from tir_kernels.ops.shortcuts import step
 from tir_kernels.runtime.plans import current, logged, scratch
+from tir_kernels.specs.kernel import LINE, VECTOR
 
-VECTOR = 16  # bytes
-LINE = 128  # bytes: rows that start at a multiple of this cost L2 the least
 FARTHEST = 2**31  # the kernels step from row to row with a 32-bit stride
 
 

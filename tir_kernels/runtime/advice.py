@@ -7,14 +7,18 @@ from pathlib import Path
 from tir_kernels.compiler.listing import spec_to_json
 from tir_kernels.compiler.manifest import MANIFEST
 from tir_kernels.compiler.stages import code_suffix
+from tir_kernels.kinds import kernels_for, kind_of
 from tir_kernels.runtime import settings
-from tir_kernels.runtime.choice import family
 from tir_kernels.specs import CARDS, Card, Kernel
 
 
 def _command(kernel: Kernel, card: Card, folder: Path, *what: str) -> str:
     words = ["tir-kernels", "build", "--arch", kernel.arch, "--out", str(folder), *what]
-    if kernel.arch != "cpu" and not any(kernel in family(kernel.spec, each, kernel.arch) for each in CARDS.values()):
+    if file := kind_of(kernel.spec).source_file:
+        words += ["--import", file]
+    if kernel.arch != "cpu" and not any(
+        kernel in kernels_for(kernel.spec, each, kernel.arch) for each in CARDS.values()
+    ):
         words += ["--card", f"{card.name}:{card.capability}:{card.multiprocessors}"]
     return shlex.join(words)
 
@@ -50,7 +54,9 @@ def faults(kernel: Kernel, card: Card) -> list[str]:
             command = shlex.join(["tir-kernels", "build", "--link-only", "--out", str(store.folder)])
             found.append(f"{store.path(kernel, code_suffix(kernel))} was never linked. Link it with:\n  {command}")
         elif stale := store.stale(kernel):
-            fault = f"{stale[-1]} is stale and was not loaded: another release of tir-kernels built it."
+            is_own = kind_of(kernel.spec).source_digest()
+            builder = "other code or another Python" if is_own else "another release of tir-kernels"
+            fault = f"{stale[-1]} is stale and was not loaded: {builder} built it."
             found.append(f"{fault} Rebuild it with:\n  {_command(kernel, card, store.folder, *what)}")
     return found
 

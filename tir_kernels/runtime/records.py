@@ -170,9 +170,6 @@ def kernels_for(spec: Spec, card: Card, arch: str) -> list[Kernel]:
     return list(dict.fromkeys([*usual, *recorded]))
 
 
-family = kernels_for
-
-
 def withdraw(kernels: list[Kernel], card: Card, reason: str) -> None:
     """Stops using the records of kernels that cannot be had, until `forget`."""
     for kernel in kernels:

@@ -2,29 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from tir_kernels import kinds
 from tir_kernels.compiler import listing
 from tir_kernels.compiler.toolkit import BuildError
-from tir_kernels.runtime import choice, modules, plans, records, settings
-from tir_kernels.runtime.targets import Function, Target, native_target
+from tir_kernels.runtime import modules, plans, records, settings
+from tir_kernels.runtime.launchers import Launcher
+from tir_kernels.runtime.targets import Target, native_target
 from tir_kernels.specs import Card, Kernel, Spec
 
 _replaced: dict[str, Target] = {}  # by type of device
 _recorded: set[tuple[Path, Spec, tuple[int, ...]]] = set()
 _older: dict[tuple[Target, Spec], Target] = {}  # for specs of which only the sm_80 kernels can be had
-
-
-@dataclass(frozen=True, slots=True)
-class Launcher:
-    kernel: Kernel
-    config: Any  # the kernel's, of its spec's `config_type`
-    function: Function
 
 
 @cache
@@ -38,7 +32,7 @@ def card_of(device: torch.device) -> Card:
 
 @cache
 def _launcher(target: Target, kernel: Kernel, spec: Spec) -> Launcher:
-    return Launcher(kernel, kernel.config, plans.logged(target.load(kernel, spec)))
+    return Launcher(kernel, target.load(kernel, spec))
 
 
 def _record(path: Path, spec: Spec, sizes: tuple[int, ...]) -> None:
@@ -49,8 +43,10 @@ def _record(path: Path, spec: Spec, sizes: tuple[int, ...]) -> None:
 
 
 def _unbuilt_records(target: Target, spec: Spec) -> list[Kernel]:
-    usual = choice.family(spec, target.card, target.arch)
-    return [k for k in records.family(spec, target.card, target.arch) if k not in usual and modules.find(k) is None]
+    usual = kinds.kernels_for(spec, target.card, target.arch)
+    return [
+        k for k in records.kernels_for(spec, target.card, target.arch) if k not in usual and modules.find(k) is None
+    ]
 
 
 def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: BuildError) -> bool:
@@ -59,7 +55,7 @@ def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: 
         records.withdraw(unbuilt, target.card, str(error))
         return True
     older = replace(target, arch="sm_80")
-    if target.arch != "sm_90a" or modules.find(choice.choose(spec, sizes, older.card, older.arch)) is None:
+    if target.arch != "sm_90a" or modules.find(kinds.choose(spec, sizes, older.card, older.arch)) is None:
         return False
     modules.logger.warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
     _older[target, spec] = older
@@ -82,7 +78,9 @@ def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher
 def build_ahead(specs: Iterable[Spec], device: torch.device) -> None:
     """Builds side by side every missing kernel that these specs can take on the device, and waits for them all."""
     target = target_of(device)
-    target.build(kernel for spec in dict.fromkeys(specs) for kernel in records.family(spec, target.card, target.arch))
+    target.build(
+        kernel for spec in dict.fromkeys(specs) for kernel in records.kernels_for(spec, target.card, target.arch)
+    )
 
 
 def forget() -> None:

@@ -1,16 +1,14 @@
 """A target is where kernels run. It chooses a spec's kernel for its card, and loads it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-import tvm_ffi
 
 from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.runtime import modules, records, settings
+from tir_kernels.runtime.launchers import Module, load_module
 from tir_kernels.specs import CPU, Card, Kernel, Spec
-
-Function = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Target:
 
         Those of other specs come first, because the same call may want them next: the merge of split keys, say.
         """
-        kernels = records.family(spec, self.card, self.arch)
+        kernels = records.kernels_for(spec, self.card, self.arch)
         if kernel not in kernels:
             return []
         own = [each for each in kernels if each.spec == kernel.spec]
@@ -36,9 +34,8 @@ class Target:
         """Makes sure that `load` will find each."""
         modules.build(kernels, self.card)
 
-    def load(self, kernel: Kernel, spec: Spec) -> Function:
-        """tvm-ffi passes tensors by DLPack, and the launcher takes their device and PyTorch's current stream there."""
-        return tvm_ffi.load_module(modules.obtain(kernel, self.card, self.relatives(kernel, spec)))["main"]
+    def load(self, kernel: Kernel, spec: Spec) -> Module:
+        return load_module(modules.obtain(kernel, self.card, self.relatives(kernel, spec)))
 
 
 def arch_for(card: Card) -> str:

@@ -103,6 +103,14 @@ class AttentionFeatures(Spec):
             raise ValueError(f"mask is {self.mask}, but must be bool, float32 or the dtype, {self.dtype}")
 
     @property
+    def scales_scores(self) -> bool:
+        """Whether the kernels multiply each score by the scale, because a change to the scores needs natural ones.
+
+        Otherwise they keep q . k: a positive scale commutes with the maximum, and costs nothing inside the exponent.
+        """
+        return self.softcap or self.formula is not None or self.mask not in (None, "bool")
+
+    @property
     def widest(self) -> int:
         return max(self.head_dim, self.value_dim)
 

@@ -4,25 +4,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from pathlib import Path
 
 import torch
-import tvm_ffi
 
 from tir_kernels import kinds, runtime
 from tir_kernels.bench.accuracy import evaluate
 from tir_kernels.bench.cases.products import matmul_precision
 from tir_kernels.compiler.store import Store
-from tir_kernels.runtime.targets import Function
+from tir_kernels.runtime.launchers import Module, load_module
 from tir_kernels.specs import Kernel, Spec
 from tir_kernels.tuning.problems import problem, ragged
 from tir_kernels.tuning.tasks import Task, is_tunable
 
-
-@cache
-def _load(path: Path) -> Function:
-    """For good: a captured graph may still launch it."""
-    return tvm_ffi.load_module(path)["main"]
+_load = cache(load_module)  # for good: a captured graph may still launch it
 
 
 @dataclass(frozen=True)
@@ -46,8 +40,8 @@ class Forced(runtime.Target):
         self.asked.append(chosen.spec)
         return chosen
 
-    def load(self, kernel: Kernel, spec: Spec) -> Function:
-        return (lambda *arguments: None) if self.store is None else _load(self.store.path(kernel))
+    def load(self, kernel: Kernel, spec: Spec) -> Module:
+        return Module(lambda *arguments: None) if self.store is None else _load(self.store.path(kernel))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from tir_kernels import kinds
-from tir_kernels.compiler.store import compiler_digest
+from tir_kernels.compiler.store import code_digest
 from tir_kernels.kinds.kind import Grid, Sizes, Space, Workload, kind_of, tuning_of
 from tir_kernels.runtime import records
 from tir_kernels.specs import CPU, Card, Config, Kernel, Spec
@@ -34,8 +34,7 @@ class Task:
 
     @cached_property
     def key(self) -> str:
-        code = compiler_digest() + kind_of(self.usual.spec).source_digest()
-        return hashlib.sha256(f"{code} {self!r}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{code_digest(self.usual.spec)} {self!r}".encode()).hexdigest()[:16]
 
     def __str__(self) -> str:
         return f"{self.usual.spec} at {', '.join('x'.join(map(str, sizes)) for _, sizes in self.calls)}"

@@ -77,8 +77,6 @@ ROUGH_TANH = "rough_tanhf"  # right to 11 bits. TVM's own tanh cancels near 0 on
 class Change:
     """A change to the scores. Its constructor declares the arguments that it needs."""
 
-    needs_scale = True  # False if it does not mind getting scores before they are scaled
-
     def on(self, tile: Tile) -> Formula:
         """Loads what the tile needs, and gives the new score as a function of (score, i, j)."""
         raise NotImplementedError
@@ -123,8 +121,8 @@ class Mask(Change):
     """Boolean (passed as bytes) or additive. Its rows may be padded beyond the last key."""
 
     def __init__(self, spec: AttentionFeatures, batch: Batch) -> None:
-        self.by_row, self.needs_scale = spec.mask_by_row, spec.mask != "bool"
-        dtype = str(spec.mask) if self.needs_scale else "uint8"
+        self.by_row, self.is_additive = spec.mask_by_row, spec.mask != "bool"
+        dtype = str(spec.mask) if self.is_additive else "uint8"
         self.mask = tensor("Mask", (*batch.rows, *sizes("mask_width")), dtype, dense_rows=not self.by_row)
 
     def on(self, tile: Tile) -> Formula:
@@ -133,7 +131,7 @@ class Mask(Change):
         def apply(score: Expr, i: Expr, j: Expr) -> Expr:
             inside, row = tile.queries.place(i)
             value = blocks.read(self.mask, inside, (*row, 0)) if values is None else values[i, j]
-            if self.needs_scale:
+            if self.is_additive:
                 return score + value.astype("float32")
             return tirx.Select(value != T.uint8(0), score, f32("-inf"))
 
@@ -149,8 +147,7 @@ class Variant:
         self.changes: list[Change] = [SoftCap(spec.dtype)] if spec.softcap else []
         self.changes += [Bias(spec.formula, batch, self.bottom_right)] if spec.formula else []
         self.changes += [Mask(spec, batch)] if spec.mask else []
-        # A plain scale commutes with the maximum, so it is paid for inside the exponent.
-        self.scaled = any(change.needs_scale for change in self.changes)
+        self.scaled = spec.scales_scores
         self.unit = f32(1) if self.scaled else self.scale
         self.gain = self.unit * LOG2_E
         self.triangular = self.after < batch.longest_S  # as under a causal mask: later queries see more keys

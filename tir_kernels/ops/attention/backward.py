@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tir_kernels import runtime
+from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import in_vectors, zero
-from tir_kernels.runtime.choice.fitting import cover
 from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import CPU, AttentionBackward, QueryGradient, RowStatistics
 from tir_kernels.specs.attention import DELTA, ROW_FACTS, SUM_TILE
@@ -108,8 +108,8 @@ class Kernels:
         stats = stats if stats.stride(-1) == 1 else stats.contiguous()
         grad_lse = stats.new_empty((*out.shape[:2], 0)) if grad_lse is None else grad_lse
         statistics = runtime.select(RowStatistics(self.features[0]), (), self.device)
-        statistics.function(in_vectors(out), grad_out, grad_lse, stats, self.facts)
-        self.inputs = [] if empty else [*problem.arguments(), grad_out, self.facts]
+        statistics(Out=in_vectors(out), dOut=grad_out, dLse=grad_lse, Stats=stats, Facts=self.facts)
+        self.inputs = {} if empty else problem.arguments() | {"dOut": grad_out, "Facts": self.facts}
 
     def select(self, gradients: str) -> runtime.Launcher:
         return runtime.select(backward_spec(*self.features, gradients), self.problem.sizes, self.device)
@@ -119,14 +119,14 @@ class Kernels:
         (B, H, L, _), dtype, head_dim = dq.shape, *self.features[:2]
         sums = runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * head_dim)))
         zero(sums)
-        self.select("qkv").function(*self.inputs, dk, dv, sums)
-        runtime.select(QueryGradient(dtype), (), self.device).function(sums, self.problem.scale, dq)
+        self.select("qkv")(**self.inputs, dK=dk, dV=dv, Sums=sums)
+        runtime.select(QueryGradient(dtype), (), self.device)(Sums=sums, scale=self.problem.scale, dQ=dq)
 
     def one_side_at_a_time(self, grads: dict[str, Tensor], names: str) -> None:
         """Seven products a step for all three gradients, and no atomics."""
         query_side, key_side = "q" if "q" in names else "", names.removeprefix("q")
         for side in filter(None, (query_side, key_side)):
-            self.select(side).function(*self.inputs, *(grads[name] for name in side))
+            self.select(side)(**self.inputs, **{f"d{name.upper()}": grads[name] for name in side})
 
     def mask(self, grad: Tensor) -> None:
         """The kernel sums over all that the mask is broadcast across, but for one tile's queries or keys."""
@@ -135,7 +135,7 @@ class Kernels:
         cols = S if S > 1 else min(keys, launcher.config.cols)
         direct = grad.dtype == torch.float32 and (rows, cols) == (L, S)
         sums = grad if direct else runtime.scratch(self.facts.new_empty((B, H, rows, cols)))
-        launcher.function(*self.inputs, sums)
+        launcher(**self.inputs, dMask=sums)
         if not direct:
             write_sum(grad, sums)
 

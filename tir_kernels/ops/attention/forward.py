@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from tir_kernels import runtime
+from tir_kernels.kinds.attention import key_parts
 from tir_kernels.ops.attention.backward import Gradients, attention_backward
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import FIRST_SCALAR, SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import fill, zero
-from tir_kernels.runtime.choice.attention import key_parts
 from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import Attention, Merge
 
@@ -58,17 +58,18 @@ def write_sinks_alone(lse: Tensor, sinks: Tensor, offsets: Tensor | None) -> Non
 def launch(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> None:
     spec, device = attention_spec(*problem.features(), problem.sinks is not None), out.device
     launcher = runtime.select(spec, problem.sizes, device)
-    inputs = problem.arguments() + ([] if problem.sinks is None else [problem.sinks])
+    inputs = problem.arguments()
     if not launcher.config.split:
-        running = [runtime.scratch(lse.new_empty(out.shape))] if launcher.config.chunk else []
-        launcher.function(*inputs, out, stats, lse, *running)
+        running = runtime.scratch(lse.new_empty(out.shape)) if launcher.config.chunk else None
+        launcher(**inputs, Sinks=problem.sinks, Out=out, Stats=stats, Lse=lse, Running=running)
         return
     count = key_parts(launcher.config, problem.sizes, runtime.card_of(device))
     parts, part_stats = lse.new_empty((count, *out.shape)), lse.new_empty((count, *lse.shape, 2))
     if problem.layout == "varlen":
         zero(part_stats)
-    launcher.function(*inputs, runtime.scratch(parts), runtime.scratch(part_stats))
-    runtime.select(Merge(spec.dtype), (), device).function(parts, part_stats, problem.unit, out, stats, lse)
+    launcher(**inputs, Sinks=problem.sinks, Out=runtime.scratch(parts), Stats=runtime.scratch(part_stats))
+    merge, unit = runtime.select(Merge(spec.dtype), (), device), 1.0 if spec.scales_scores else problem.scale
+    merge(Parts=parts, PartStats=part_stats, unit=unit, Out=out, Stats=stats, Lse=lse)
 
 
 def save(ctx: Any, inputs: Sequence[Any], outputs: Results) -> None:

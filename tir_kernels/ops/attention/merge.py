@@ -27,7 +27,8 @@ def compute(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
         stats = torch.stack((lses, (lses != -math.inf).float()), -1).contiguous().view(-1, *rows, 2)
         parts = parts.contiguous().view(len(parts), *rows, -1)
         launcher = runtime.select(Merge(name, name), (), out.device)
-        launcher.function(parts, stats, 1.0, out.view(*rows, -1), lse.new_empty((1, 1, 0, 2)), lse.view(rows))
+        no_stats = lse.new_empty((1, 1, 0, 2))
+        launcher(Parts=parts, PartStats=stats, unit=1.0, Out=out.view(*rows, -1), Stats=no_stats, Lse=lse.view(rows))
     return out, lse
 
 

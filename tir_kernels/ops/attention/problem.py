@@ -73,12 +73,6 @@ class Problem(NamedTuple):
             return heads * int((self.first.diff().long() * self.second.diff()).sum())
         return heads * queries * int(self.first.clamp(0, keys).sum())
 
-    @property
-    def unit(self) -> float:
-        """What turns the logits that the kernels keep into natural ones."""
-        additive = self.mask is not None and self.mask.dtype != torch.bool
-        return 1.0 if self.softcap or self.formula or additive else self.scale
-
     def features(self) -> tuple[Any, ...]:
         """The fields of `AttentionFeatures`."""
         query, mask = self.query, None if self.mask is None else NAMES[self.mask.dtype]
@@ -86,22 +80,24 @@ class Problem(NamedTuple):
         extras = self.mask_by_row, self.softcap > 0, self.seed is not None, one_pass(query), self.formula
         return NAMES[query.dtype], *dims, self.layout, mask, *extras
 
-    def arguments(self) -> list[Any]:
-        """What the forward and the backward kernels all take first."""
+    def arguments(self) -> dict[str, Any]:
+        """What the forward and the backward kernels all take."""
         checks.lengths("the batch, the heads and the lengths", *self.sizes, self.query.shape[2], self.key.shape[2])
-        arguments: list[Any] = [in_vectors(x) for x in (self.query, self.key, self.value)]
-        arguments += [x for x in (self.first, self.second) if x is not None]
-        arguments += [self.longest_query, self.longest_key] if self.layout == "varlen" else []
-        arguments += [self.scale, self.before, self.after, int(self.bottom_right)]
-        arguments += [self.softcap] if self.softcap else []
-        arguments += [] if self.head_values is None else [self.head_values]
+        named: dict[str, Any] = {"Q": in_vectors(self.query), "K": in_vectors(self.key), "V": in_vectors(self.value)}
+        named |= {"scale": self.scale, "before": self.before, "after": self.after, "corner": int(self.bottom_right)}
+        named |= {"cap": self.softcap or None, "HeadValues": self.head_values}
+        if self.layout == "varlen":
+            named |= {"QOffsets": self.first, "KOffsets": self.second}
+            named |= {"longest_L": self.longest_query, "longest_S": self.longest_key}
+        else:
+            named |= {"Lengths": self.first, "Table": self.second}
         if self.mask is not None:
             mask = self.mask.view(torch.uint8) if self.mask.dtype == torch.bool else self.mask
-            arguments += [(mask if self.mask_by_row else in_vectors(mask)).expand(*self.query.shape[:3], -1)]
+            named["Mask"] = (mask if self.mask_by_row else in_vectors(mask)).expand(*self.query.shape[:3], -1)
         if self.seed is not None:
-            kept = 1 - self.dropout_p
-            arguments += [self.seed, min(round(self.dropout_p * 2**32), 2**32 - 1), 1 / kept if kept else 0.0]
-        return arguments
+            kept, threshold = 1 - self.dropout_p, min(round(self.dropout_p * 2**32), 2**32 - 1)
+            named |= {"Seed": self.seed, "threshold": threshold, "keep_gain": 1 / kept if kept else 0.0}
+        return named
 
 
 FIRST_SCALAR = Problem._fields.index("layout")  # the fields before it are tensors
