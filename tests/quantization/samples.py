@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
     def gptq(self, version=1):
         zeros = torch.full(self.scales.shape, 2 ** (self.bits - 1)) if self.zeros is None else self.zeros.long()
-        stored = (zeros - 1 if version == 1 else zeros) % 2**self.bits
+        stored = zeros - 1 if version == 1 else zeros  # in a word's sum, -1 borrows from the next field
         return {
             "qweight": to_words(self.codes, self.bits).T.contiguous(),
             "qzeros": to_words(stored.T, self.bits),

@@ -81,6 +81,21 @@ def test_gptq_v1_and_v2_zeros_differ_by_one(device, version, zero_word):
     assert quantized_linear(ones, weight).tolist() == [[128] * 64]
 
 
+@pytest.mark.parametrize(
+    ("bits", "word", "zeros"),
+    [
+        (4, 0x88888000 - 0x11111111, [0, 0, 0, 8, 8, 8, 8, 8]),
+        (4, -0x11111111, [0] * 8),
+        (8, 0x7F7F04FF, [0, 6, 128, 128]),
+    ],
+)
+def test_gptq_v1_zero_point_of_0_borrows_from_its_neighbour(bits, word, zeros):
+    """GPTQModel subtracts 0x11111111, or 0x01010101, from each whole word."""
+    qweight, qzeros = torch.zeros(bits, len(zeros), dtype=torch.int32), torch.tensor([[word]], dtype=torch.int32)
+    weight = QuantizedWeight.from_gptq(qweight, qzeros, torch.ones(1, len(zeros)).half(), bits=bits, group_size=32)
+    assert (-values(weight)[:, 0]).tolist() == zeros
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_midpoint_zeros_and_a_sorted_g_idx_cost_nothing_at_the_call(bits):
     packed = QuantizedWeight.from_gptq(**sample(8, 64, bits).gptq())._packed

@@ -39,9 +39,12 @@ def read_gptq(
     check_scales("scales", scales, [groups, out_features], qweight.device)
     check_tensor("qzeros", qzeros, _WORD, [groups, ceil_div(out_features, per_word)], qweight.device)
 
+    if version == 1:
+        # It stores each zero point less one, by one subtraction from the whole word. A zero point of 0 borrows from the
+        # field above it, so only an addition to the whole word undoes that.
+        one_in_each_field = 0x11111111 if bits == 4 else 0x01010101
+        qzeros = (qzeros.long() + one_in_each_field).int()
     zeros = split_fields(qzeros, bits)[:, :out_features]
-    if version == 1:  # it stores one less, and wraps: a zero point of 0 is stored as all ones
-        zeros = (zeros + 1) & (2**bits - 1)
     plain = Plain(split_fields(qweight.T, bits), scales.T, zeros.T, None, bits, group_size)
     return _fit_kernels(_sort_by_group(plain, "g_idx", g_idx))
 
