@@ -15,7 +15,6 @@ from filelock import FileLock
 import tir_kernels as tk
 
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
-COMPILERS = {"nvcc", "gcc"}
 
 
 def check(rows: int) -> None:
@@ -32,10 +31,10 @@ def work(rows: int) -> None:
 
 
 def is_compiling(pid: int | None) -> bool:
-    """Whether it is at `work`, and not still importing libraries that ask gcc for their paths."""
+    """Whether it is at `work` and has started a worker, and is not still importing libraries that run programs."""
     try:
         process = psutil.Process(pid)
-        return os.getpgid(process.pid) == pid and any(child.name() in COMPILERS for child in process.children())
+        return os.getpgid(process.pid) == pid and bool(process.children())
     except (ProcessLookupError, psutil.NoSuchProcess):
         return False
 

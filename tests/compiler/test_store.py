@@ -30,7 +30,7 @@ def test_key_covers_spec_config_and_arch():
         ("compiler/launcher.h", True),
         ("compiler/pointers.py", True),
         ("compiler/listing.py", False),
-        ("runtime/choice.py", False),
+        ("runtime/records.py", False),
     ],
 )
 def test_digest_follows_only_what_decides_the_code(name, decides, tmp_path, monkeypatch):

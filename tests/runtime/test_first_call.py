@@ -91,7 +91,7 @@ def test_call_does_not_wait_for_a_background_build_of_its_kernel(cold, tmp_path,
 
 def test_build_ahead_returns_with_every_kernel_built(cold):
     runtime.build_ahead([QUICK.spec], torch.device("cpu"))
-    assert all(map(modules.find, records.family(QUICK.spec, CPU, "cpu")))
+    assert all(map(modules.find, records.kernels_for(QUICK.spec, CPU, "cpu")))
 
 
 def test_thread_that_outlives_main_builds_and_the_exit_waits_for_no_background_build(cold, tmp_path):

@@ -41,6 +41,8 @@ def usual(kernel):
 def test_uses_the_tensor_cores_and_spills_nothing(kernel):
     compiled, wanted = compile_kernel(source_of(kernel), kernel.arch), HOPPER if is_specialized(kernel) else AMPERE
     assert [instruction for instruction in wanted if instruction.encode() not in compiled.ptx] == []
+    # A kernel that starts early must not take its inputs for constant: such a load may be moved above the wait.
+    assert not (b"griddepcontrol.wait" in compiled.ptx and b"ld.global.nc" in compiled.ptx)
 
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups())
     if 0 < stores <= 56 and kernel.spec in SPILLING and not is_specialized(kernel):

@@ -2,6 +2,7 @@ import subprocess
 import time
 from contextlib import closing
 
+from tir_kernels.compiler.parameters import with_parameters
 from tir_kernels.compiler.store import Store
 from tir_kernels.specs import CARDS, CPU, Gemm, GemmConfig, Kernel
 from tir_kernels.tuning.builders import build
@@ -13,20 +14,21 @@ TASK = Task(CPU, "cpu", ((Gemm("float32"), (1, 8, 64, 64)),))
 # Modules that stand in for a candidate's, and how its trial ends.
 BODIES = {"wrong": "return 0;", "crashed": "__builtin_trap();", "hung": "for (;;);"}
 SPILLING = """
-__global__ void __launch_bounds__(1024, 2) rotate(float* x, int n) {
+extern "C" __global__ void __launch_bounds__(1024, 2) rotate(float* x, int n) {
   float held[64];
   for (int i = 0; i < 64; ++i) held[i] = x[i + threadIdx.x];
   for (int step = 0; step < n; ++step)
     for (int i = 0; i < 64; ++i) held[i] = held[i] * held[(i + 1) % 64] + x[step];
   for (int i = 0; i < 64; ++i) x[i + threadIdx.x] = held[i];
 }
+#include <tvm/ffi/c_api.h>
 """
 
 
 def plant(store, kernel, body, spills=0):
     source, path = f"int __tvm_ffi_main() {{ {body} }}", store.folder / "planted.so"
     subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", path], input=source, text=True, check=True)
-    store.write(kernel, ".so", path.read_bytes())
+    store.write(kernel, ".so", with_parameters(path.read_bytes(), ["A", "B", "K", "C", "alpha"]))
     store.write(kernel, ".spills", str(spills).encode())
 
 

@@ -11,7 +11,7 @@ from typer import Option
 
 from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_card, plain_errors
 from tir_kernels.compiler import listing, manifest
-from tir_kernels.compiler.batch import Plan, build_all
+from tir_kernels.compiler.batch import Outputs, build_all
 from tir_kernels.compiler.link import ARCHS, runs_on
 from tir_kernels.compiler.store import Store
 from tir_kernels.compiler.toolkit import BuildError
@@ -93,18 +93,18 @@ def _kernels(specs: list[Spec], cards: list[Card], arch: str) -> list[Kernel]:
     return list(dict.fromkeys(every))
 
 
-def _carry_out(plan: Plan, specs: list[Spec], kernels: list[Kernel], jobs: int | None) -> None:
-    folder = plan.store.folder
+def _carry_out(outputs: Outputs, specs: list[Spec], kernels: list[Kernel], jobs: int | None) -> None:
+    folder = outputs.store.folder
     folder.mkdir(parents=True, exist_ok=True)
     manifest.extend(folder, [], [])  # one that cannot be read is refused before the work, not after
-    wanted = [kernel for kernel in kernels if plan.lacking(kernel)]
-    failures = build_all(plan, wanted, jobs)
+    wanted = [kernel for kernel in kernels if outputs.lacking(kernel)]
+    failures = build_all(outputs, wanted, jobs)
     done = [kernel for kernel in kernels if kernel not in failures]
-    for path in {path for kernel in done for path in plan.store.stale(kernel)}:
+    for path in {path for kernel in done for path in outputs.store.stale(kernel)}:
         path.unlink(missing_ok=True)
     built = {kernel.spec for kernel in done}
     manifest.extend(folder, [spec for spec in specs if spec in built], done)
-    verb = "built" if "module" in plan.products else "emitted"
+    verb = "built" if "module" in outputs.products else "emitted"
     typer.echo(f"{folder}: {len(wanted) - len(failures)} kernels {verb}, {len(kernels) - len(wanted)} already current")
     if failures:
         raise BuildError("\n".join([f"{len(failures)} kernels failed", *dict.fromkeys(failures.values())]))
@@ -124,7 +124,7 @@ def build(
     spec: Annotated[list[str] | None, Option(help="Build this row of such a list, given as JSON.")] = None,
     imports: Imports = None,
     keep: Annotated[list[Keep] | None, Option(help="Also write this form of each kernel.")] = None,
-    emit_only: Annotated[bool, Option("--emit-only", help="Stop at the source. Needs no nvcc.")] = False,
+    emit_only: Annotated[bool, Option("--emit-only", help="Stop at the source. Needs no CUDA compiler.")] = False,
     link_only: Annotated[bool, Option("--link-only", help="Finish what --emit-only began. Needs no TVM.")] = False,
     jobs: Annotated[int | None, Option("--jobs", "-j", help="Processes.", min=1, show_default="one a core")] = None,
 ) -> None:
@@ -153,4 +153,4 @@ def build(
                 raise ValueError("no kernel matches: loosen the filters, or name kernels with --list or --spec")
             kernels = _kernels(specs, cards, arch)
         products = frozenset({"cuda" if emit_only else "module", *(each.value for each in keep or ())})
-        _carry_out(Plan(Store(out), products, tuple(each.capability for each in named)), specs, kernels, jobs)
+        _carry_out(Outputs(Store(out), products, tuple(each.capability for each in named)), specs, kernels, jobs)

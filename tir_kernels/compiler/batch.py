@@ -12,7 +12,7 @@ from tir_kernels.specs import Kernel
 
 
 @dataclass(frozen=True)
-class Plan:
+class Outputs:
     """Which files to make of each kernel, and where."""
 
     store: Store
@@ -57,7 +57,7 @@ def _make(kernel: Kernel, products: set[str], emitted: bytes | None, capabilitie
     return made
 
 
-def build_all(plan: Plan, kernels: Collection[Kernel], jobs: int | None = None) -> dict[Kernel, str]:
+def build_all(outputs: Outputs, kernels: Collection[Kernel], jobs: int | None = None) -> dict[Kernel, str]:
     """Returns what went wrong, by kernel. One that fails does not stop the others."""
     failures = {}
 
@@ -65,7 +65,7 @@ def build_all(plan: Plan, kernels: Collection[Kernel], jobs: int | None = None) 
         if isinstance(result, workers.Failed):
             failures[kernel] = result.message
         else:
-            plan.write(kernel, result)
+            outputs.write(kernel, result)
 
-    workers.run_all({kernel: plan.job(kernel) for kernel in kernels}, finished, "Building", jobs)
+    workers.run_all({kernel: outputs.job(kernel) for kernel in kernels}, finished, "Building", jobs)
     return failures

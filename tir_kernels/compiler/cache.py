@@ -8,12 +8,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from tir_kernels.compiler.stages import emit_code, link_code
-from tir_kernels.compiler.store import read_sealed, write_sealed
+from tir_kernels.compiler.store import WRITTEN_BY_ALL, read_sealed, write_sealed
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.specs import Kernel
 
 READ_BY_ALL = 0o644
-WRITTEN_BY_ALL = 0o666
 
 
 def unwritable(folder: Path, error: OSError) -> BuildError:

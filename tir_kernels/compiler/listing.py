@@ -14,7 +14,7 @@ from typing import Any, TypeVar, get_args, get_type_hints
 
 from filelock import FileLock
 
-from tir_kernels.compiler.store import replace_file
+from tir_kernels.compiler.store import WRITTEN_BY_ALL, replace_file
 from tir_kernels.kinds import KINDS
 from tir_kernels.specs import Config, Spec
 from tir_kernels.specs.kernel import CHOICES
@@ -111,7 +111,7 @@ def read_or_start(path: Path) -> Document:
 
 def locked(path: Path) -> FileLock:
     """Beside the file itself, so that all the links to it share one lock."""
-    return FileLock(f"{path.resolve()}.lock")
+    return FileLock(f"{path.resolve()}.lock", mode=WRITTEN_BY_ALL)
 
 
 def write_document(path: Path, document: Document) -> None:

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from tir_kernels.compiler import listing
 from tir_kernels.compiler.link import ARCHS
-from tir_kernels.compiler.store import Store, compiler_digest
+from tir_kernels.compiler.store import WRITTEN_BY_ALL, Store, compiler_digest
 from tir_kernels.specs import Kernel, Spec
 
 MANIFEST = "manifest.json"
@@ -53,7 +53,7 @@ def extend(folder: Path, specs: Iterable[Spec], kernels: Iterable[Kernel]) -> No
         }
         for kernel in kernels
     ]
-    with FileLock(folder / ".lock"):
+    with FileLock(folder / ".lock", mode=WRITTEN_BY_ALL):
         document = listing.read_or_start(path)
         with _naming_damage(path):
             # A user's kernel that was edited has a new file under the same spec and config.

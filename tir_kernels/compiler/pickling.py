@@ -22,7 +22,7 @@ FORMULAS = "tir_kernels.definitions.attention.formulas"  # imported, with TVM, b
 def _define_formula(name: str, expressions: Any) -> None:
     formulas = sys.modules[FORMULAS]
     *variables, bias = expressions
-    formulas._traced[name] = formulas.Traced(variables, bias)
+    formulas.defined[name] = formulas.Traced(variables, bias)
 
 
 def _preparations(spec: Spec) -> list[Callable[[], object]]:
@@ -31,8 +31,8 @@ def _preparations(spec: Spec) -> list[Callable[[], object]]:
     if _is_users(type(spec)):
         calls.append(partial(register, kind_of(spec)))
     name, formulas = getattr(spec, "formula", ""), sys.modules.get(FORMULAS)
-    if formulas is not None and name in formulas._traced:
-        traced = formulas._traced[name]
+    if formulas is not None and name in formulas.defined:
+        traced = formulas.defined[name]
         # As one object of TVM's, or the bias would come back with variables of its own.
         calls.append(partial(_define_formula, name, tvm_ffi.convert([*traced.variables, traced.bias])))
     return calls

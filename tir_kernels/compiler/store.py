@@ -16,6 +16,7 @@ from tir_kernels.kinds import kind_of
 from tir_kernels.specs import Config, Kernel, Spec
 
 PACKAGE = Path(__file__).parents[1]
+WRITTEN_BY_ALL = 0o666  # the mode of a lock file, which every user of its folder must be able to take
 # All that decides a module's code.
 SOURCES = (
     *(f"{layer}/**/*.py" for layer in ("specs", "kinds", "definitions", "intrinsics", "lowering", "schedules")),

@@ -28,8 +28,8 @@ from tir_kernels.lowering.ir import (
 )
 from tir_kernels.lowering.launch import Launch
 
-# As C++, nvcc would take every row's address out of the loop and keep it in two registers. The operators see to it that
-# the stride fits 32 bits.
+# As C++, NVRTC would take every row's address out of the loop and keep it in two registers. The operators see to it
+# that the stride fits 32 bits.
 ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, int distance, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(distance), "l"(address));
   return address;
@@ -43,7 +43,7 @@ def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
 
 
 class Addresses:
-    """Puts addresses and guards into the form that leaves nvcc the least to do inside a loop."""
+    """Puts addresses and guards into the form that leaves NVRTC the least to do inside a loop."""
 
     def __init__(self, body: Stmt, launch: Launch) -> None:
         self.simplify, self.digits = launch.analyzer(body).simplify, launch.extents()
@@ -52,7 +52,7 @@ class Addresses:
         self.unrolled = {loop.loop_var for loop in loops if loop.kind != ForKind.SERIAL}
 
     def is_constant(self, term: Expr) -> bool:
-        """Once nvcc has unrolled the loops."""
+        """Once NVRTC has unrolled the loops."""
         return all(var in self.unrolled for var in find(term, tirx.Var))
 
     def moves(self, term: Expr) -> bool:
@@ -97,7 +97,7 @@ def lower_atomics(body: Stmt, launch: Launch) -> Stmt:
 def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
     """For the scalar accesses that remain.
 
-    Under a guard, nvcc would work out each one's whole offset. So the share that neighbours have in common is bound
+    Under a guard, NVRTC would work out each one's whole offset. So the share that neighbours have in common is bound
     ahead of the guard.
     """
     addresses, tensors = Addresses(body, launch), [buffer for buffer in buffers(body, "global") if buffer.strides]

@@ -121,7 +121,7 @@ class Vector:
         return tirx.DeclBuffer(view, data=self.addresses.pointer(self.first(access))), view
 
     def copy_async(self, fill: bool) -> Stmt:
-        """The guard becomes the instruction's zero-fill: under a branch, nvcc works the address out anew each time."""
+        """The guard becomes the instruction's zero-fill: under a branch, NVRTC works the address out anew each time."""
         inside, source, _ = self.store.value.args
         size = self.lanes * item_bytes(source.source)
         indices = [self.addresses.simplify(self.first(index)) for index in self.store.indices]

@@ -56,7 +56,7 @@ def own_index(
 
 
 def allocate_registers(body: Stmt, launch: Launch) -> Stmt:
-    """Flat arrays. Once nvcc has unrolled the loops all their indices are constants, and they become registers."""
+    """Flat arrays. Once NVRTC has unrolled the loops all their indices are constants, and they become registers."""
 
     def flat(buffer: Buffer, indices: list[Expr]) -> list[Expr]:
         offset = tirx.const(0, "int32")

@@ -9,7 +9,7 @@ from tir_kernels.definitions.attention.variant import ROUGH_TANH
 from tir_kernels.lowering.ir import is_call, is_extern, rewrite
 from tir_kernels.lowering.launch import Launch
 
-# exp2f would spend three more instructions on subnormal results. This has no side effect, so nvcc may move it.
+# exp2f would spend three more instructions on subnormal results. This has no side effect, so NVRTC may move it.
 EX2 = """__forceinline__ __device__ float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
   return x;

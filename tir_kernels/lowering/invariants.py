@@ -1,7 +1,7 @@
 """Values that a thread works out once, ahead of a scan.
 
-Left to itself nvcc takes an address apart, mixes the thread's share with the step's, and works it all out again in
-every step. So the passes mark each thread's share, and this one binds it before the loop, out of nvcc's sight.
+Left to itself NVRTC takes an address apart, mixes the thread's share with the step's, and works it all out again in
+every step. So the passes mark each thread's share, and this one binds it before the loop, out of NVRTC's sight.
 """
 
 from tvm import tirx
@@ -31,7 +31,7 @@ def through_asm(value: Expr, purpose: str, asm: str) -> Expr:
 
 
 def opaque(value: Expr) -> Expr:
-    """nvcc may merge and move this value, but cannot take it apart."""
+    """NVRTC may merge and move this value, but cannot take it apart."""
     return through_asm(value, "opaque", "asm")
 
 

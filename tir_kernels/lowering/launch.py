@@ -102,7 +102,7 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
 def started_early(func: PrimFunc) -> PrimFunc:
     """Programmatic dependent launch: the grid starts while the kernel that writes its inputs may still be running.
 
-    Its pointers therefore lose `__restrict__`. With that, nvcc takes an input for constant while the grid runs, reads
+    Its pointers therefore lose `__restrict__`. With that, NVRTC takes an input for constant while the grid runs, reads
     it by `ld.global.nc`, and may move the read above `griddepcontrol.wait`. A plain load cannot pass that
     instruction, whose asm clobbers memory.
     """

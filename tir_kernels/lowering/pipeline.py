@@ -74,7 +74,7 @@ class Loop:
         """The statements as of iteration `index`, on its slot of each ring."""
         slot = tirx.truncmod(unsigned(index), unsigned(self.stages)).astype("int32")
         if self.stages.bit_count() == 1 and any(mark(stmt, marks.STEPS) for stmt in self.body):
-            slot = opaque(slot)  # or nvcc turns each address's constant into an `or`, which no instruction absorbs
+            slot = opaque(slot)  # or NVRTC turns each address's constant into an `or`, which no instruction absorbs
         moves = {tile: (ring, lambda at: [slot, *at]) for tile, ring in self.rings.items()}
         return [reindex(substitute(stmt, {self.now: index}), moves) for stmt in stmts]
 

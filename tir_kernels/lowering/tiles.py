@@ -26,7 +26,7 @@ def let(binds: list[Stmt], value: Expr) -> Expr:
 
 
 def unsimplified(value: Expr) -> Expr:
-    """The same value, to nvcc. TVM would spend seconds on trying to simplify all that uses a chain of divisions."""
+    """The same value, to NVRTC. TVM would spend seconds on trying to simplify all that uses a chain of divisions."""
     return T.cuda.func_call("unsimplified", value, source_code=UNSIMPLIFIED, return_type="uint32")
 
 

@@ -1,12 +1,14 @@
 """A round of candidates as source files, to be linked and measured on a machine that has the card but no TVM."""
 
 import json
+import warnings
 from contextlib import closing
 from dataclasses import astuple
+from importlib.util import find_spec
 from pathlib import Path
 
 from tir_kernels.compiler import listing
-from tir_kernels.compiler.batch import Plan, build_all
+from tir_kernels.compiler.batch import Outputs, build_all
 from tir_kernels.compiler.store import compiler_digest, replace_file
 from tir_kernels.compiler.toolkit import BuildError
 from tir_kernels.specs import Card, Kernel
@@ -32,9 +34,9 @@ def export(pool: Pool, size: int, limits: Limits) -> int:
         search = min(hungry, key=lambda each: len(each.asked))
         pool.propose(search, min(ROUND, goals[search] - len(search.asked)))
     batch = {search.task: pool.waiting(search) for search in pool.searches}
-    plan = Plan(store_in(journal), frozenset({"cuda"}))
+    outputs = Outputs(store_in(journal), frozenset({"cuda"}))
     wanted = {needed for task, kernels in batch.items() for kernel in kernels for needed in needs(task, kernel)}
-    failures = build_all(plan, [kernel for kernel in wanted if plan.lacking(kernel)], limits.jobs)
+    failures = build_all(outputs, [kernel for kernel in wanted if outputs.lacking(kernel)], limits.jobs)
     for task, kernel in [(task, kernel) for task, kernels in batch.items() for kernel in kernels]:
         if failed := [failures[needed] for needed in needs(task, kernel)[:-1] if needed in failures]:
             raise BuildError(failed[0])
@@ -63,8 +65,12 @@ def _read(path: Path) -> Batch:
         raise ValueError(f"{path.parent} holds no batch: write one with --export, and copy the whole folder")
     try:
         document, batch = json.loads(path.read_bytes()), {}
-        if (document["version"], document["compiler"]) != (VERSION, compiler_digest()):
-            raise ValueError("another release of tir-kernels wrote it")
+        if document["version"] != VERSION:
+            raise ValueError(f"it has version {document['version']}, and this release reads version {VERSION}")
+        if document["compiler"] != compiler_digest():
+            if not find_spec("tvm"):
+                raise ValueError("another release of tir-kernels emitted its kernels, and there is no TVM here")
+            warnings.warn(f"another release emitted the kernels of {path}: they are emitted again", stacklevel=1)
         for row in document["tasks"]:
             task = Task(Card(*row["card"]), row["arch"], tuple(map(listing.call_from_json, row["calls"])))
             kind = task.usual.spec.config_type

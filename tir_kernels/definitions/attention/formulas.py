@@ -22,7 +22,7 @@ class Traced:
         return structural_map(self.bias, (Var, lambda variable: given[variable]))
 
 
-_traced: dict[str, Traced] = {}
+defined: dict[str, Traced] = {}  # by name. A compiler's worker is sent those that its job needs
 
 
 def define(formula: Callable[..., Expr | float]) -> tuple[str, Sequence[str]]:
@@ -39,11 +39,11 @@ def define(formula: Callable[..., Expr | float]) -> tuple[str, Sequence[str]]:
         raise TypeError(f"formula gave {result!r}; it must give a number, as a TensorIR expression of its arguments")
     traced = Traced(variables, bias.astype("float32"))
     name = hashlib.sha256(f"{len(variables)} {traced.bias}".encode()).hexdigest()[:20]
-    _traced[name] = traced
+    defined[name] = traced
     return name, names[2:]
 
 
 def look_up(name: str) -> Traced:
-    if name not in _traced:
+    if name not in defined:
         raise ValueError(f"formula {name} is not defined here: only the program that defines it can build its kernels")
-    return _traced[name]
+    return defined[name]

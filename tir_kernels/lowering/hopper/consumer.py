@@ -48,7 +48,7 @@ def consume(body: Stmt, launch: Launch, rings: Rings, managed: list[Buffer]) -> 
 
 
 def pin(touched: Collection[Buffer]) -> Code:
-    """Keeps nvcc from moving work on these registers across an asynchronous instruction."""
+    """Keeps NVRTC from moving work on these registers across an asynchronous instruction."""
     code: Code = []
     for buffer in sorted((buffer for buffer in touched if buffer.scope() == LOCAL), key=lambda buffer: buffer.name):
         letter, name = ("f", "float") if buffer.dtype == "float32" else ("r", "unsigned")
