@@ -52,6 +52,7 @@ def loads_too_much(x, y, m):
         (lambda x, y, m: y.store((0, 0), SHAPE, lambda i, j: lang.zeros(SHAPE)[i, j]), "do that before it"),
         (lambda x, y, m: x.load((lang.zeros(SHAPE)[0, 0].astype("int32"), 0), SHAPE), "is read from a tile"),
         (lambda x, y, m: x.lode, r"line \d+, in <lambda>: AttributeError"),
+        (lambda x, y, m: x[0, 0] % 2.0, r"line \d+, in <lambda>: InternalError"),
         (changes_what_the_scan_does_not_carry, "does not carry it"),
         (uses_a_tile_after_its_scan, "used after it"),
         (reads_past_a_tile, "may lie outside"),

@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from tvm.script.ir_builder import tirx as T
@@ -20,6 +21,12 @@ if TYPE_CHECKING:
     from tir_kernels.lang.declaration import Declaration
 
 
+def is_users(frame: FrameType) -> bool:
+    """tvm-ffi adds a frame for each C++ function that an error passed through, and those belong to no module."""
+    module = frame.f_globals.get("__name__")
+    return module is not None and not is_fixed(module)
+
+
 @contextmanager
 def naming_the_line() -> Iterator[None]:
     """A definition runs in a worker process, so its error has to say where in the user's code it arose."""
@@ -27,7 +34,7 @@ def naming_the_line() -> Iterator[None]:
         yield
     except Exception as error:
         frames = traceback.walk_tb(error.__traceback__)
-        own = [(frame.f_code.co_name, line) for frame, line in frames if not is_fixed(frame.f_globals.get("__name__"))]
+        own = [(frame.f_code.co_name, line) for frame, line in frames if is_users(frame)]
         place = "line {1}, in {0}: ".format(*own[-1]) if own else ""
         cause = error if isinstance(error, ValueError) else f"{type(error).__name__}: {error}"
         raise ValueError(f"{place}{cause}") from error
