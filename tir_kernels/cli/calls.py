@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import tir_kernels as tk
-from tir_kernels.cli.tracing import Call, with_backward
+from tir_kernels.cli.tracing import with_backward
 from tir_kernels.kinds import KINDS
 from tir_kernels.lang.declaration import Declaration, OwnSpec
 from tir_kernels.lang.operators import operator_for
@@ -97,7 +97,9 @@ def _tensor(shape: str, dtype: torch.dtype) -> Tensor:
     return torch.empty(sizes, dtype=dtype, device="meta")
 
 
-def parse_call(name: str, shapes: Sequence[str], dtype: str, bits: int, backward: bool, causal: bool = False) -> Call:
+def parse_call(
+    name: str, shapes: Sequence[str], dtype: str, bits: int, backward: bool, causal: bool = False
+) -> Callable[[], object]:
     known = operators()
     if name not in known:
         raise ValueError(

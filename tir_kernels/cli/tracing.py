@@ -1,30 +1,13 @@
 """Which kernels a call takes, learnt by making the call on CPU or meta tensors, with every launch left out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tir_kernels import runtime
-from tir_kernels.specs import Kernel, Spec
-
-Call = Callable[[], object]
-
-
-@dataclass(frozen=True, eq=False)
-class Tracer(runtime.Target):
-    launches: list[tuple[Kernel, tuple[Spec, tuple[int, ...]]]] = field(default_factory=list)  # with what was asked
-    asked: dict[Kernel, tuple[Spec, tuple[int, ...]]] = field(default_factory=dict)
-
-    def choose(self, spec: Spec, sizes: tuple[int, ...]) -> Kernel:
-        kernel = super().choose(spec, sizes)
-        self.asked[kernel] = spec, sizes
-        return kernel
-
-    def load(self, kernel: Kernel, spec: Spec) -> runtime.Module:
-        return runtime.Module(lambda *arguments: self.launches.append((kernel, self.asked[kernel])))
+from tir_kernels.specs import Kernel
 
 
 class ComputedOnMeta(TorchDispatchMode):
@@ -36,26 +19,26 @@ class ComputedOnMeta(TorchDispatchMode):
         return operator(*arguments, **options or {})
 
 
-def traced(call: Call, target: runtime.Target) -> Tracer:
-    tracer = Tracer(target.card, target.arch)
-    with runtime.using(tracer):
+def traced(call: Callable[[], object], target: runtime.Target) -> runtime.DryRun:
+    dry_run = runtime.DryRun(target.card, target.arch)
+    with runtime.using(dry_run):
         call()
-    return tracer
+    return dry_run
 
 
-def traced_on_meta(call: Call, target: runtime.Target) -> Tracer:
-    tracer = Tracer(target.card, target.arch)
+def traced_on_meta(call: Callable[[], object], target: runtime.Target) -> runtime.DryRun:
+    dry_run = runtime.DryRun(target.card, target.arch)
     try:
-        with runtime.using(tracer, "meta"), ComputedOnMeta():
+        with runtime.using(dry_run, "meta"), ComputedOnMeta():
             call()
     except RuntimeError as error:
         if "overflow" not in str(error):
             raise
         raise ValueError("the result of that call has more elements than 64 bits can count") from None
-    return tracer
+    return dry_run
 
 
-def trace(call: Call, target: runtime.Target) -> list[Kernel]:
+def trace(call: Callable[[], object], target: runtime.Target) -> list[Kernel]:
     return [kernel for kernel, _ in traced(call, target).launches]
 
 

@@ -14,9 +14,7 @@ from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, p
 from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import listing
 from tir_kernels.runtime import Target, records, settings
-from tir_kernels.specs import Spec
-
-Call = tuple[Spec, tuple[int, ...]]
+from tir_kernels.runtime.dry_run import Call
 
 
 def typed_calls(words: list[str], target: Target, dtype: str, bits: int, backward: bool) -> list[Call]:
@@ -25,7 +23,7 @@ def typed_calls(words: list[str], target: Target, dtype: str, bits: int, backwar
     calls = []
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
         call = parse_call(words[start], words[start + 1 : end], dtype, bits, backward)
-        calls += [asked for _, asked in traced_on_meta(call, target).launches]
+        calls += traced_on_meta(call, target).calls
     return calls
 
 

@@ -7,7 +7,6 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,6 @@ from torch.utils._pytree import tree_leaves
 
 from tir_kernels import runtime
 from tir_kernels.quantization import QuantLinear
-from tir_kernels.specs import Kernel, Spec
 
 TOKENS = 8  # in a made-up sequence
 
@@ -24,17 +22,6 @@ TOKENS = 8  # in a made-up sequence
 class Call(NamedTuple):
     module: nn.Module
     inputs: Mapping[str, Any]
-
-
-@dataclass(frozen=True, eq=False)
-class DryRun(runtime.Target):
-    """Notes the specs that calls ask for, and launches nothing."""
-
-    specs: list[Spec] = field(default_factory=list)
-
-    def load(self, kernel: Kernel, spec: Spec) -> runtime.Module:
-        self.specs.append(spec)
-        return runtime.Module(lambda *arguments: None)
 
 
 def warm_up(model: nn.Module, examples: Iterable[Mapping[str, Any]] = (), *, training: bool | None = None) -> None:
@@ -55,13 +42,13 @@ def warm_up(model: nn.Module, examples: Iterable[Mapping[str, Any]] = (), *, tra
     training = training and any(parameter.requires_grad for parameter in model.parameters())
     devices = {x.device for x in (*model.parameters(), *model.buffers()) if not x.is_meta}
     targets = {device.type: runtime.target_of(device) for device in devices}
-    dry_runs = {kind: DryRun(target.card, target.arch) for kind, target in targets.items()}
+    dry_runs = {device_type: runtime.DryRun(target.card, target.arch) for device_type, target in targets.items()}
 
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng([device for device in devices if device.type == "cuda"]))
         stack.enter_context(torch.compiler.set_stance("force_eager"))  # a CUDA graph would record the missing launches
-        for kind, dry_run in dry_runs.items():
-            stack.enter_context(runtime.using(dry_run, kind))
+        for device_type, dry_run in dry_runs.items():
+            stack.enter_context(runtime.using(dry_run, device_type))
         for backward in (False, True) if training else (False,):
             with in_mode(model, training=backward):
                 for inputs in examples:
@@ -74,7 +61,7 @@ def warm_up(model: nn.Module, examples: Iterable[Mapping[str, Any]] = (), *, tra
                         message = f"warm_up could not call {name}, so give it `examples` of its inputs: {error!r}"
                         warnings.warn(message, stacklevel=2)
     for device in devices:
-        runtime.build_ahead(dry_runs[device.type].specs, device)
+        runtime.build_ahead((spec for spec, _ in dry_runs[device.type].calls), device)
 
 
 @contextmanager

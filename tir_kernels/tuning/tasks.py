@@ -11,9 +11,8 @@ from tir_kernels import kinds
 from tir_kernels.compiler.store import code_digest
 from tir_kernels.kinds.kind import Grid, Sizes, Space, Workload, kind_of, tuning_of
 from tir_kernels.runtime import records
+from tir_kernels.runtime.dry_run import Call
 from tir_kernels.specs import CPU, Card, Config, Kernel, Spec
-
-Call = tuple[Spec, Sizes]
 
 
 @cache
