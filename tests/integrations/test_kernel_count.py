@@ -10,7 +10,7 @@ from tests.integrations.models import padded, small, switched
 from tir_kernels import runtime
 from tir_kernels.cli.tracing import traced
 from tir_kernels.compiler.link import ARCHS
-from tir_kernels.runtime.records import family
+from tir_kernels.runtime.records import kernels_for
 from tir_kernels.specs import CARDS, Attention, Gemm, Merge, QuantizedMatmul, SumParts
 
 PLAIN = Attention("float16", head_dim=128, value_dim=128)
@@ -28,12 +28,12 @@ def asked(model, batches, arch="sm_90a", **options):
             model.generate(**padded("cpu", "left", lengths), max_new_tokens=3, min_new_tokens=3, **options)
 
     specs = {spec for _, (spec, _) in traced(generate, runtime.Target(CARDS["H200"], arch)).launches}
-    return {spec for spec in specs if not isinstance(spec, Merge | SumParts)}  # these are in the others' families
+    return {spec for spec in specs if not isinstance(spec, Merge | SumParts)}  # the others' companions
 
 
 def compiled(specs, card, arch):
-    """A miss builds its spec's whole family, with the kernels of tuning records."""
-    return {kernel for spec in specs for kernel in family(spec, CARDS[card], arch)}
+    """A miss leads to a build of every kernel that its spec can take, those of tuning records too."""
+    return {kernel for spec in specs for kernel in kernels_for(spec, CARDS[card], arch)}
 
 
 def test_prompts_of_any_length_ask_for_one_spec():

@@ -10,7 +10,7 @@ from tests.integrations.models import padded, small, switched, transformers
 from tir_kernels import runtime
 from tir_kernels.cli.tracing import trace
 from tir_kernels.integrations.warm_up import warm_up
-from tir_kernels.runtime.records import family
+from tir_kernels.runtime.records import kernels_for
 from tir_kernels.specs import CARDS, AttentionBackward
 
 CARD = CARDS["H200"]
@@ -24,7 +24,7 @@ def built(monkeypatch):
         monkeypatch.setattr(runtime, "build_ahead", lambda asked, device: specs.extend(asked))
         with runtime.using(runtime.Target(CARD, arch)):
             warm_up(model, examples, **options)
-        return {kernel for spec in specs for kernel in family(spec, CARD, arch)}
+        return {kernel for spec in specs for kernel in kernels_for(spec, CARD, arch)}
 
     return built
 
