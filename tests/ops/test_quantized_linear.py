@@ -190,7 +190,7 @@ def test_bands_of_a_dequantized_weight_do_not_pile_up(device, monkeypatch):
         alive.add(band.untyped_storage())
         return band
 
-    monkeypatch.setattr(quantized, "SCRATCH", 256 * 128)
+    monkeypatch.setattr(quantized, "SCRATCH_ELEMENTS", 256 * 128)
     monkeypatch.setattr(quantized, "dequantized", watched)
     tk.quantized_linear(randn(device, 385, 128), PLAIN.pack(PLAIN.draw(1024, 128, device)))
     assert counts == [0, 1, 1, 1]

@@ -124,5 +124,5 @@ def test_ever_new_sizes_do_not_pile_up(monkeypatch):
             tk.linear(torch.ones(rows, 8), torch.ones(8, 8))
             assert 0 < len(plans.PLANS) <= 8
 
-    monkeypatch.setattr(plans, "MOST", 8)
+    monkeypatch.setattr(plans, "MOST_FORMS", 8)
     trace(calls, Target(CPU, "cpu"))

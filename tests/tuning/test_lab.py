@@ -49,7 +49,7 @@ def test_bad_candidate_costs_only_itself(tmp_path):
     with (tmp_path / "journal.jsonl").open("a") as file:
         file.write('{"version": 1, "ta')  # as a kill leaves it
     journal = Journal(tmp_path, [TASK])
-    assert list(journal.times(TASK)) == [TASK.usual, kernels.pop("good")]
+    assert list(journal.times(TASK)) == [TASK.baseline, kernels.pop("good")]
     assert {name: journal.trials[TASK][k].partition(":")[0] for name, k in kernels.items()} == {n: n for n in kernels}
     assert journal.path.read_text().endswith("}\n")
 

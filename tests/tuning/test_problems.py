@@ -35,7 +35,7 @@ def task_for(spec):
 def test_ragged_calls_ask_for_just_their_spec(spec):
     task = task_for(spec)
     for workload in ragged(spec):
-        with forcing(task, task.usual, None, CPU) as target:
+        with forcing(task, task.baseline, None, CPU) as target:
             call = problem(workload, CPU)
             result = evaluate(call.operator, call.inputs, {})["output 0"]
         assert spec in target.asked
@@ -71,5 +71,5 @@ def test_companions_are_all_that_a_call_launches_besides():
 def test_forcing_the_heuristics_own_kernel_runs_that_kernel(call, arch):
     """It is the baseline of every race."""
     task = Task(CARDS["H100"], arch, (call,))
-    with forcing(task, task.usual, None, torch.device("cpu")) as target:
-        assert target.choose(*call) == task.usual
+    with forcing(task, task.baseline, None, torch.device("cpu")) as target:
+        assert target.choose(*call) == task.baseline

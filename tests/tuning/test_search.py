@@ -33,7 +33,7 @@ def seconds(kernel):
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: str(call[0]))
 def test_space_fits_the_card_and_its_features_tell_candidates_apart(call, card, arch):
     task = task_for(call, card, arch)
-    assert task.configs[0] == task.usual.config and len(task.configs) >= 8
+    assert task.configs[0] == task.baseline.config and len(task.configs) >= 8
     assert max(config.shared_bytes(call[0]) for config in task.configs) <= CARDS[card].shared_bytes
     rows = {tuple(features(task.kernel(config), task.sizes, task.card)) for config in task.configs}
     assert len(rows) == len(task.configs) and np.isfinite(list(rows)).all()
@@ -52,14 +52,14 @@ def test_xgboost_proposes_better_candidates_than_chance():
 
 def test_database_keeps_each_trial_once_as_sampling_decisions_and_survives_a_kill(tmp_path):
     task = task_for(CALLS[3])
-    outcomes = {task.usual: 2e-5, task.kernel(task.configs[1]): "wrong: by far"}
+    outcomes = {task.baseline: 2e-5, task.kernel(task.configs[1]): "wrong: by far"}
     search.searches_for([task], search.open_database(tmp_path))[0].learn(outcomes)
     with (tmp_path / "database_tuning_record.json").open("a") as file:
         file.write("[0,[[[")
     (again,) = search.searches_for([task], database := search.open_database(tmp_path))
     again.learn(outcomes)
     (best,) = database.get_top_k(again.workload, 5)
-    assert len(database) == 2 and again.sampling.kernels[again.sampling.point(best.trace)] == task.usual
+    assert len(database) == 2 and again.sampling.kernels[again.sampling.point(best.trace)] == task.baseline
     assert str(best.trace).count("sample_categorical") == len(task.space.values)
 
 

@@ -37,7 +37,7 @@ def test_limit_keeps_the_kernel_that_helps_most_and_the_heuristics_own():
 def test_record_that_loses_a_later_race_is_removed(tmp_path):
     task, journal = TASKS[0], Journal(tmp_path, TASKS)
     journal.add_trial(task, A, 0.5)
-    for time, expected in ((0.5, A), (1.1, task.usual)):
+    for time, expected in ((0.5, A), (1.1, task.baseline)):
         journal.add_race(task, {None: [LEVEL], A: [[time] * 11]})
         write_records(TASKS, Journal(tmp_path, TASKS), 4, settings.tuned_file())
         assert records.choose(*task.calls[0], task.card, task.arch) == expected

@@ -69,8 +69,8 @@ def _cards(arch: str, named: list[Card]) -> list[Card]:
     if not named:
         return [card for card in dict.fromkeys([*CARDS.values(), *records.cards()]) if runs_on(arch, card.capability)]
     # Records go by a card's full name, of which "A100" stands for several.
-    kinds = {(card.capability, card.multiprocessors) for card in named}
-    return [*named, *(card for card in records.cards() if (card.capability, card.multiprocessors) in kinds)]
+    hardware = {(card.capability, card.multiprocessors) for card in named}
+    return [*named, *(card for card in records.cards() if (card.capability, card.multiprocessors) in hardware)]
 
 
 def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
@@ -84,7 +84,7 @@ def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
 
 
 def _for_a_gpu(specs: list[Spec]) -> list[Spec]:
-    """The list may come from a run on the CPU."""
+    """The list may come from a run on the CPU, so this adds the specs that a GPU launches for the same calls."""
     return [*specs, *(other for spec in specs for other in kind_of(spec).on_gpu(spec, specs))]
 
 
@@ -104,7 +104,7 @@ def _carry_out(outputs: Outputs, specs: list[Spec], kernels: list[Kernel], jobs:
         path.unlink(missing_ok=True)
     built = {kernel.spec for kernel in done}
     manifest.extend(folder, [spec for spec in specs if spec in built], done)
-    verb = "built" if "module" in outputs.products else "emitted"
+    verb = "built" if "module" in outputs.artifacts else "emitted"
     typer.echo(f"{folder}: {len(wanted) - len(failures)} kernels {verb}, {len(kernels) - len(wanted)} already current")
     if failures:
         raise BuildError("\n".join([f"{len(failures)} kernels failed", *dict.fromkeys(failures.values())]))
@@ -152,5 +152,5 @@ def build(
             if not specs:
                 raise ValueError("no kernel matches: loosen the filters, or name kernels with --list or --spec")
             kernels = _kernels(specs, cards, arch)
-        products = frozenset({"cuda" if emit_only else "module", *(each.value for each in keep or ())})
-        _carry_out(Outputs(Store(out), products, tuple(each.capability for each in named)), specs, kernels, jobs)
+        artifacts = frozenset({"cuda" if emit_only else "module", *(each.value for each in keep or ())})
+        _carry_out(Outputs(Store(out), artifacts, tuple(each.capability for each in named)), specs, kernels, jobs)

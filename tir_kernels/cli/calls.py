@@ -24,20 +24,22 @@ class Options(NamedTuple):
     causal: bool
 
 
-class Operator(NamedTuple):
-    counts: tuple[int, ...]  # how many shapes it takes
-    operands: str  # and which
+class CallSyntax(NamedTuple):
+    """How an operator is called from the command line."""
+
+    counts: tuple[int, ...]  # how many shapes it may take
+    operands: str  # what they are, for the error message
     call: Callable[[list[Tensor], Options], Any]
     has_backward: bool = True
 
 
-def _three(tensors: list[Tensor]) -> list[Tensor]:
+def _query_key_value(tensors: list[Tensor]) -> list[Tensor]:
     """A query, keys and values, of which the last one given stands for the rest."""
     return [*tensors, tensors[-1], tensors[-1]][:3]
 
 
 def _kvcache_attention(tensors: list[Tensor], options: Options) -> Any:
-    query, key, value = _three(tensors)
+    query, key, value = _query_key_value(tensors)
     return tk.kvcache_attention(query, key, value, query.new_zeros(len(query), dtype=torch.int32))
 
 
@@ -47,28 +49,30 @@ def _quantized_linear(tensors: list[Tensor], options: Options) -> Any:
 
 
 BUILT_IN = {
-    "linear": Operator(
+    "linear": CallSyntax(
         (2, 3), "input, weight and perhaps bias, such as 16x4096 14336x4096", lambda tensors, _: tk.linear(*tensors)
     ),
-    "matmul": Operator((2,), "input and other, such as 16x4096 4096x14336", lambda tensors, _: tk.matmul(*tensors)),
-    "attention": Operator(
+    "matmul": CallSyntax((2,), "input and other, such as 16x4096 4096x14336", lambda tensors, _: tk.matmul(*tensors)),
+    "attention": CallSyntax(
         (1, 2, 3),
         "query and, where they differ, key and value, such as 4x32x1x128 4x8x4096x128",
-        lambda tensors, options: tk.attention(*_three(tensors), causal="bottom_right" if options.causal else None),
+        lambda tensors, options: tk.attention(
+            *_query_key_value(tensors), causal="bottom_right" if options.causal else None
+        ),
     ),
-    "kvcache_attention": Operator(
+    "kvcache_attention": CallSyntax(
         (2, 3),
         "query, key cache and perhaps value cache, such as 4x32x1x128 4x8x4096x128",
         _kvcache_attention,
         has_backward=False,
     ),
-    "quantized_linear": Operator(
+    "quantized_linear": CallSyntax(
         (2, 3), "input, weight and perhaps bias, such as 1x4096 14336x4096", _quantized_linear
     ),
 }
 
 
-def _own(declaration: Declaration) -> Operator:
+def _own(declaration: Declaration) -> CallSyntax:
     inputs = declaration.signature.inputs
     names = [argument.name for argument in inputs if argument.axes]
 
@@ -80,10 +84,10 @@ def _own(declaration: Declaration) -> Operator:
         )
         return operator_for(declaration)(*typed)
 
-    return Operator((len(names),), ", ".join(names), call, has_backward=False)
+    return CallSyntax((len(names),), ", ".join(names), call, has_backward=False)
 
 
-def operators() -> dict[str, Operator]:
+def operators() -> dict[str, CallSyntax]:
     spec_types = (kind.spec_type for kind in KINDS.values())
     return BUILT_IN | {each.operator: _own(each.declaration) for each in spec_types if issubclass(each, OwnSpec)}
 

@@ -16,7 +16,8 @@ class Outputs:
     """Which files to make of each kernel, and where."""
 
     store: Store
-    products: frozenset[str] = frozenset({"module"})  # of "tir", "cuda" (the object file, for the CPU), "ptx", "module"
+    # Any of "tir", "cuda" (for the CPU, the object file), "ptx" and "module".
+    artifacts: frozenset[str] = frozenset({"module"})
     capabilities: tuple[int, ...] = ()
 
     def lacking(self, kernel: Kernel) -> set[str]:
@@ -26,7 +27,7 @@ class Outputs:
             "ptx": self.store.path(kernel, ".ptx").exists() or kernel.arch == "cpu",
             "module": self.store.has(kernel),
         }
-        return {product for product in self.products if not present[product]}
+        return {artifact for artifact in self.artifacts if not present[artifact]}
 
     def job(self, kernel: Kernel) -> workers.Job:
         emitted = self.store.read(kernel, code_suffix(kernel))
@@ -34,25 +35,27 @@ class Outputs:
 
     def write(self, kernel: Kernel, made: dict[str, bytes]) -> None:
         sealed = {"cuda": code_suffix(kernel), "module": ".so"}  # the others are only for people to read
-        for product, content in made.items():
-            if product in sealed:
-                self.store.write(kernel, sealed[product], content)
+        for artifact, content in made.items():
+            if artifact in sealed:
+                self.store.write(kernel, sealed[artifact], content)
             else:
-                replace_file(self.store.path(kernel, f".{product}"), content)
+                replace_file(self.store.path(kernel, f".{artifact}"), content)
 
 
-def _make(kernel: Kernel, products: set[str], emitted: bytes | None, capabilities: tuple[int, ...]) -> dict[str, bytes]:
+def _make(
+    kernel: Kernel, artifacts: set[str], emitted: bytes | None, capabilities: tuple[int, ...]
+) -> dict[str, bytes]:
     """Code that was emitted earlier is used, so linking it needs no TVM."""
     made = {}
-    if "tir" in products:
+    if "tir" in artifacts:
         made["tir"] = emit_tir(kernel).encode()
-    if products - {"tir"}:
+    if artifacts - {"tir"}:
         code = emitted or emit_code(kernel)
-    if "cuda" in products:
+    if "cuda" in artifacts:
         made["cuda"] = code
-    if "ptx" in products:
+    if "ptx" in artifacts:
         made["ptx"] = ptx(code.decode(), kernel.arch).encode()
-    if "module" in products:
+    if "module" in artifacts:
         made["module"] = link_code(kernel, code, capabilities)
     return made
 

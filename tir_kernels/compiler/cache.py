@@ -20,7 +20,7 @@ def unwritable(folder: Path, error: OSError) -> BuildError:
 
 
 def make_folder(folder: Path) -> None:
-    """A release's folder is as open as the cache's root, whatever the umask of the user who comes first."""
+    """It gets the permissions of the cache's root, so that the first user's umask cannot lock the others out."""
     try:
         with suppress(FileExistsError):
             folder.mkdir(parents=True)
@@ -30,14 +30,14 @@ def make_folder(folder: Path) -> None:
 
 
 @contextmanager
-def _turn(lock: Path, wait: bool) -> Iterator[bool]:
+def _locked(lock: Path, wait: bool) -> Iterator[bool]:
     """Yields False if another process has the lock. The system releases it when its holder is killed.
 
     A lock only saves repeated work. So where it cannot be had, such as another user's file, the work goes on without.
     """
-    with ExitStack() as held:
+    with ExitStack() as stack:
         try:
-            held.enter_context(FileLock(lock, timeout=-1 if wait else 0, mode=WRITTEN_BY_ALL))
+            stack.enter_context(FileLock(lock, timeout=-1 if wait else 0, mode=WRITTEN_BY_ALL))
             ours = True
         except (OSError, NotImplementedError) as error:
             ours = not isinstance(error, Timeout)
@@ -45,8 +45,11 @@ def _turn(lock: Path, wait: bool) -> Iterator[bool]:
 
 
 def fill(path: Path, kernel: Kernel, capability: int, *, background: bool = False) -> None:
-    """Background jobs have locks of their own, since a call must not wait for a process of the lowest priority."""
-    with _turn(path.with_suffix(".background.lock" if background else ".lock"), wait=not background) as ours:
+    """Builds the kernel's module at `path`, unless another process does.
+
+    Background jobs have locks of their own, since a call must not wait for a process of the lowest priority.
+    """
+    with _locked(path.with_suffix(".background.lock" if background else ".lock"), wait=not background) as ours:
         if not ours or read_sealed(path) is not None:
             return
         module = link_code(kernel, emit_code(kernel), [capability])

@@ -24,11 +24,11 @@ LAUNCHER_START = "#include <tvm/ffi/c_api.h>"
 REPLACED_HEADERS = re.compile(r"#include <(cuda_runtime|tvm/ffi/function|tvm/ffi/extra/cuda/device_guard)\.h>")
 PROTOTYPE = re.compile(r"__global__ void (?:__\w+__\([^()]*\) )*(\w+)\(([^()]*)\)")
 HOST_FLAGS = ("-std=c++17", "-w", "-pipe", "-fPIC", "-fvisibility=hidden")
-PTX = 0  # in place of a capability, as launcher.h has it
+PTX = 0  # in launcher.h's table of images, this capability marks the PTX
 
 
 def runs_on(arch: str, capability: int) -> bool:
-    """Later cards lack the instructions of a set that ends in "a"."""
+    """An architecture that ends in "a" has instructions, such as wgmma, that later cards lack."""
     return capability == ARCHS[arch] if arch.endswith("a") else capability >= ARCHS[arch]
 
 
@@ -37,7 +37,7 @@ def _virtual(arch: str) -> str:
 
 
 def compile_kernel(source: str, arch: str) -> nvrtc.Compiled:
-    """The device's half of an emitted file."""
+    """Compiles the device code of an emitted file, and leaves out its launcher."""
     return nvrtc.compile_device(narrow_shared_pointers(source.partition(LAUNCHER_START)[0]), arch)
 
 

@@ -1,4 +1,4 @@
-"""The names of a kernel's parameters, in order. They ride on its code and its module as one last line.
+"""The names of a kernel's parameters, in order. They are appended to its code and its module as a last line.
 
 Compilers and the loader ignore that line, and a program that has no TVM can still pass arguments by name.
 """

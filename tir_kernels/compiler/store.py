@@ -72,6 +72,7 @@ SEAL_BYTES = len(_seal("", b""))
 
 
 def write_sealed(path: Path, content: bytes) -> None:
+    """Writes the content and its checksum, which `read_sealed` verifies."""
     replace_file(path, content + _seal(path.name, content))
 
 

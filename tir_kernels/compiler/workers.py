@@ -25,7 +25,7 @@ Key = TypeVar("Key")
 
 KEPT_WORKERS = 2  # idle ones, which have warm caches but hold memory
 REDRAWING_SECONDS = 0.1
-# Libraries that start no threads, since the server forks, and no use of the GPU.
+# The server forks, which is safe only if no library has started threads or CUDA.
 SERVER_VARIABLES = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 # A fork waits for whoever holds this. It guards what a child must not inherit half done: a connection that it would
@@ -35,14 +35,18 @@ no_fork = threading.RLock()
 
 @dataclass(frozen=True)
 class Failed:
-    """In place of a job's result. Not an exception, which in a variable would keep its callers' tensors alive."""
+    """In place of a job's result.
+
+    It is not an exception. One that is kept in a variable forms a cycle with its traceback's frames, and those would
+    keep the callers' tensors alive until the next garbage collection.
+    """
 
     message: str
-    kind: type[BuildError] = BuildError
+    error_type: type[BuildError] = BuildError
     traceback: str = ""
 
     def error(self) -> BuildError:
-        error = self.kind(self.message)
+        error = self.error_type(self.message)
         if self.traceback:
             error.add_note(f"In the worker that built it:\n{self.traceback}")
         return error
@@ -109,7 +113,7 @@ class _Server(_Process):
                     (os.POSIX_SPAWN_DUP2, 2, 1),
                     (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
                 ],
-                setpgroup=0,  # out of the terminal's reach: what Ctrl-C means is for the program to say
+                setpgroup=0,  # a group of its own gets no Ctrl-C from the terminal: the program decides what that ends
                 setsigdef=[signal.SIGCHLD],  # a program that ignores it would hide the compilers' exit codes
             )
 
@@ -117,7 +121,7 @@ class _Server(_Process):
 _open: set[_Process] = set()
 _idle: list["Worker"] = []
 _server: _Server | None = None
-_drawing = threading.Lock()  # one thread at a time shows its progress
+_showing_progress = threading.Lock()  # one thread at a time shows its progress
 
 
 @contextmanager
@@ -132,19 +136,19 @@ def _server_connection() -> Iterator[Connection]:
         _server = _server or _Server()
         try:
             yield _server.connection
-        except BaseException:  # it may have half a message
+        except BaseException:  # the server may have been sent half a message, so it cannot be used again
             _server.close()
             raise
 
 
 def _forget_processes() -> None:
     """In a forked child. They are the parent's, and would outlive it if the child kept their connections open."""
-    global _server, _drawing
+    global _server, _showing_progress
     no_fork.release()
     for process in list(_open):
         process.close()
     _idle.clear()
-    _server, _drawing = None, threading.Lock()
+    _server, _showing_progress = None, threading.Lock()
 
 
 os.register_at_fork(before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_forget_processes)
@@ -203,7 +207,7 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
     terminal = False
     with suppress(AttributeError, ValueError):  # stderr is closed, or something else stands in for it
         terminal = sys.stderr.isatty()
-    if not (terminal and total and _drawing.acquire(blocking=False)):
+    if not (terminal and total and _showing_progress.acquire(blocking=False)):
         yield lambda done: None
         return
     try:
@@ -224,7 +228,7 @@ def _progress(label: str, total: int) -> Iterator[Callable[[int], None]]:
             task = display.add_task(label, total=total)
             yield lambda done: display.update(task, completed=done, refresh=True)
     finally:
-        _drawing.release()
+        _showing_progress.release()
 
 
 def run_all(

@@ -10,8 +10,9 @@ AnyConfig = TypeVar("AnyConfig", bound=Any)
 
 EITHER = (False, True)
 RESERVED = KIB  # of a multiprocessor's shared memory, by CUDA, for each thread block
-# By the consumers' threads: how many registers of each may hold sums, of those that the producer leaves to them.
-HOPPER_SUMS = {128: 208, 256: 208, 384: 128, 512: 80}
+# Under warp specialization, by the number of consumer threads: how many registers of each may hold accumulators. The
+# more threads share the register file, the fewer each gets, and some of those go on addresses.
+ACCUMULATOR_REGISTERS = {128: 208, 256: 208, 384: 128, 512: 80}
 
 
 def cover(size: int, tile: int) -> int:
@@ -20,7 +21,10 @@ def cover(size: int, tile: int) -> int:
 
 
 def first_fit(spec: Spec, card: Card, *configs: AnyConfig, together: int = 1) -> AnyConfig:
-    """The first of which `together` blocks fit in a multiprocessor's shared memory, or else of which one does."""
+    """The first config of which `together` thread blocks fit in a multiprocessor's shared memory.
+
+    If there is none, the first of which a single thread block fits.
+    """
     for count in dict.fromkeys((together, 1)):
         for config in configs:
             if count * (config.shared_bytes(spec) + RESERVED) <= card.shared_bytes + RESERVED:
@@ -29,4 +33,4 @@ def first_fit(spec: Spec, card: Card, *configs: AnyConfig, together: int = 1) ->
 
 
 def fits_warpgroups(block: Block) -> bool:
-    return block.held <= HOPPER_SUMS.get(block.threads, 0)
+    return block.held <= ACCUMULATOR_REGISTERS.get(block.threads, 0)

@@ -29,20 +29,21 @@ SKINNY, SPLIT_K = "16 x 32", "split-K"
 wgmma = partial(GemmConfig, specialized=True)
 
 WGMMA_TILES = {
-    "128 x 256": Tile(wgmma(128, 256, 64, 8, stages=4, outgoing=2, cluster=2), 36.5),
-    "128 x 192": Tile(wgmma(128, 192, 64, 8, stages=5), 28),
-    "128 x 128": Tile(wgmma(128, 128, 64, 8, stages=6, outgoing=2), 19.5),
-    "64 x 128": Tile(wgmma(64, 128, 64, 4, stages=8, outgoing=2), 11),
-    "64 x 32": Tile(wgmma(64, 32, 128, 4, stages=8), 6.5),
+    "128 x 256": Tile(wgmma(128, 256, 64, warp_rows=8, stages=4, outgoing=2, cluster=2), wave=36.5),
+    "128 x 192": Tile(wgmma(128, 192, 64, warp_rows=8, stages=5), wave=28),
+    "128 x 128": Tile(wgmma(128, 128, 64, warp_rows=8, stages=6, outgoing=2), wave=19.5),
+    "64 x 128": Tile(wgmma(64, 128, 64, warp_rows=4, stages=8, outgoing=2), wave=11),
+    "64 x 32": Tile(wgmma(64, 32, 128, warp_rows=4, stages=8), wave=6.5),
 }
 
 
 def aligned(spec: Gemm) -> Gemm:
+    """The same product, of operands that need no cast and whose rows are whole vectors."""
     return replace(spec, a_dtype=None, b_dtype=None, a_alignment=VECTOR, b_alignment=VECTOR)
 
 
 def needs_registers(spec: Gemm) -> bool:
-    """cp.async neither casts nor moves fewer than 4 bytes."""
+    """Whether the loads have to go through registers, since cp.async neither casts nor moves fewer than 4 bytes."""
     return bool(spec.a_dtype or spec.b_dtype) or min(spec.a_alignment, spec.b_alignment) < 4
 
 
@@ -55,7 +56,7 @@ def straddles(spec: Gemm, sizes: Sizes) -> bool:
 
 @cache
 def mma_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
-    line = LINE // BYTES[spec.dtype]  # so many of K fill a line of memory
+    line = LINE // BYTES[spec.dtype]  # the elements that fill a line of L2
     if needs_registers(spec):
         medium = GemmConfig(64, 128, line // 2, 2, 4, stages=2, through_registers=True)
         return {"medium": Tile(medium, 35), SPLIT_K: Tile(replace(medium, split=True), 40)}
@@ -90,13 +91,13 @@ def hopper_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
 
 
 def hopper_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
-    if sizes[1] <= 32 and mma_regime(spec, sizes, card) == SKINNY:  # TMA is slow to fill the rows that a tile lacks
+    if sizes[1] <= 32 and mma_regime(spec, sizes, card) == SKINNY:  # TMA is slow to zero-fill a tile's rows past M
         return SKINNY
     return soonest(hopper_tiles(spec, card), sizes, card, straddles(spec, sizes))
 
 
 def detour(spec: Gemm, sizes: Sizes, card: Card, arch: str) -> Gemm:
-    """An operand that is read this many times is better padded or cast once, ahead of the product."""
+    """With a large M and N, many tiles load each operand. Padding or casting it once beforehand is then faster."""
     return aligned(spec) if arch != "cpu" and min(sizes[1:3]) >= 512 else spec
 
 
@@ -151,14 +152,18 @@ def wgmma_rule(config: GemmConfig, spec: Product) -> bool:
 
 
 def ragged(spec: Gemm) -> list[Workload]:
-    """One has several tiles each way. The other has a long K, so that split-K has parts."""
+    """Two calls that no tile divides. One has several tiles each way, and the other a K long enough for split-K."""
 
     def with_alignment(batches: int, M: int, N: int, K: int) -> Workload:
-        """The length of a stored row is a multiple of its alignment."""
+        """Rounds the sizes up so that each operand's stored rows have the alignment that the spec promises."""
         a_unit = spec.a_alignment // BYTES[spec.a_dtype or spec.dtype]
         b_unit = spec.b_alignment // BYTES[spec.b_dtype or spec.dtype]
         K += -K % max(1 if spec.a_transposed else a_unit, 1 if spec.b_transposed else b_unit)
-        return Workload(spec, (batches, M + -M % a_unit * spec.a_transposed, N + -N % b_unit * spec.b_transposed, K))
+        if spec.a_transposed:
+            M += -M % a_unit
+        if spec.b_transposed:
+            N += -N % b_unit
+        return Workload(spec, (batches, M, N, K))
 
     return [with_alignment(1, 277, 293, 613), with_alignment(2, 13, 75, 6661)]
 

@@ -42,7 +42,7 @@ class Backend:
 
     schedule: Code  # of (sch, spec, config)
     configs: Callable[[Any, Card], dict[str, Any]]  # by regime
-    regime: Callable[[Any, Sizes, Card], str] = lambda spec, sizes, card: ""  # one that is not there means the first
+    regime: Callable[[Any, Sizes, Card], str] = lambda spec, sizes, card: ""  # a name not in `configs` means the first
     space: Space | None = None
 
 
@@ -55,7 +55,7 @@ class Block(NamedTuple):
     """What a config asks of one thread block."""
 
     threads: int
-    held: float  # registers of a thread that hold sums, or an operand for good
+    held: float  # registers of a thread that hold accumulators, or an operand throughout the main loop
     warp_rows: float  # a warp's share of the first product
     warp_cols: float
 
@@ -83,9 +83,10 @@ class Tuning:
     sizes: tuple[str, ...]  # their names
     block: Callable[[Any, Any], Block]  # of (config, spec)
     grid: Callable[[Any, Any, Sizes, Card], Grid]
-    problem: Code  # (workload, device) -> a call of a public operator that asks for its spec, and the plain formula
+    problem: Code  # (workload, device) -> a `tuning.problems.Problem`: a public operator's call, and its reference
     ragged: Callable[[Any], list[Workload]]  # small calls that no tile divides, on which a candidate has to be right
-    workloads: Callable[[Any, Sizes], list[Workload]] = lambda spec, sizes: [Workload(spec, sizes)]  # a record's
+    # The calls that one tuning record has to serve, all of which are timed.
+    workloads: Callable[[Any, Sizes], list[Workload]] = lambda spec, sizes: [Workload(spec, sizes)]
     obstacle: Callable[[Any, Sizes], str | None] = lambda spec, sizes: None  # why this call cannot be tuned
 
 
@@ -95,10 +96,12 @@ class Kind:
     definition: Code  # (spec, config) -> a PrimFunc
     cpu: Backend
     sm_80: Backend
-    # Its schedule takes the specialized configs. The others, and all if there is no such back end, take sm_80's
-    # schedule and gain an early start. A spec for which it has no configs takes the sm_80 kernels as they are.
+    # Its schedule takes the warp-specialized configs. Its other configs, and all of a kind with no such back end, take
+    # sm_80's schedule, compiled for sm_90a with programmatic dependent launch. A spec for which it has no configs
+    # takes the sm_80 kernels as they are.
     sm_90a: Backend | None = None
-    # The spec whose kernel a call takes, where another is faster at these sizes. The operator then takes that detour.
+    # The spec to run, which is another one where that is faster at these sizes: a GEMM on padded copies, say. The
+    # operator sees that its launcher has another spec, and prepares the operands for it.
     detour: Callable[[Any, Sizes, Card, str], Spec] = lambda spec, sizes, card, arch: spec
     # The other specs that a call can launch, given the spec, its own configs and the architecture.
     companions: Callable[[Any, list[Any], str], list[Spec]] = lambda spec, configs, arch: []
@@ -120,7 +123,7 @@ class Kind:
         return {"cpu": self.cpu, "sm_80": self.sm_80, "sm_90a": self.sm_90a or self.sm_80}[arch]
 
     def backend_of(self, kernel: Kernel) -> Backend:
-        """The one whose schedule and space the kernel takes."""
+        """The back end whose schedule and search space the kernel takes."""
         return self.sm_80 if kernel.arch == "sm_90a" and not kernel.config.specialized else self.backend(kernel.arch)
 
 
@@ -129,7 +132,7 @@ _by_spec_type: dict[type[Spec], Kind] = {}
 
 
 def register(kind: Kind) -> Kind:
-    """A kind takes the name from any earlier one, whose specs go on working."""
+    """It replaces any earlier kind of its name. Specs of that one go on working, as `kind_of` goes by their type."""
     KINDS[kind.name] = _by_spec_type[kind.spec_type] = kind
     return kind
 

@@ -11,10 +11,10 @@ from tir_kernels.kinds.waves import Tile, configs_of, soonest
 from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, QuantizedMatmul, RowsConfig, Spec
 
 WGMMA_TILES = {
-    "128 rows": Tile(gemm.wgmma(128, 128, 128, 1, 8, stages=4), 24.5),
-    "64 rows": Tile(gemm.wgmma(64, 128, 128, 1, 8, slices=2), 15.5),
-    "32 rows": Tile(gemm.wgmma(32, 64, 128, 1, 4, slices=4), 6.3),
-    "16 rows": Tile(gemm.wgmma(16, 64, 128, 1, 4, slices=4, stages=4), 5.6),
+    "128 rows": Tile(gemm.wgmma(128, 128, 128, warp_cols=8, stages=4), wave=24.5),
+    "64 rows": Tile(gemm.wgmma(64, 128, 128, warp_cols=8, slices=2), wave=15.5),
+    "32 rows": Tile(gemm.wgmma(32, 64, 128, warp_cols=4, slices=4), wave=6.3),
+    "16 rows": Tile(gemm.wgmma(16, 64, 128, warp_cols=4, slices=4, stages=4), wave=5.6),
 }
 MOST_FUSED_ROWS = 384  # on sm_80. With more, converting the codes again for each tile of rows costs more than a copy.
 
@@ -33,18 +33,21 @@ def fitted(spec: QuantizedMatmul, card: Card, rows: int, cols: int, warps: int, 
 def mma_tiles(spec: QuantizedMatmul, card: Card) -> dict[str, Tile]:
     fit = partial(fitted, spec, card)
     return {
-        "16 rows, narrow": Tile(fit(16, 32, 1, 8, 3), 3.1),
-        "16 rows, wide": Tile(fit(16, 64, 1, 4, 3), 4.5),
-        "32 rows, narrow": Tile(fit(32, 64, 2, 4, 4), 7.3),
-        "32 rows, wide": Tile(fit(32, 128, 2, 4, 3), 12.8),
-        "48 rows": Tile(fit(48, 128, 4, 2, 4), 18),
-        "64 rows": Tile(fit(64, 128, 4, 1, 4), 22.8),
+        "16 rows, narrow": Tile(fit(16, 32, warps=1, slices=8, stages=3), wave=3.1),
+        "16 rows, wide": Tile(fit(16, 64, warps=1, slices=4, stages=3), wave=4.5),
+        "32 rows, narrow": Tile(fit(32, 64, warps=2, slices=4, stages=4), wave=7.3),
+        "32 rows, wide": Tile(fit(32, 128, warps=2, slices=4, stages=3), wave=12.8),
+        "48 rows": Tile(fit(48, 128, warps=4, slices=2, stages=4), wave=18),
+        "64 rows": Tile(fit(64, 128, warps=4, slices=1, stages=4), wave=22.8),
     }
 
 
 def mma_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
     fit = partial(fitted, spec, card)
-    decoding = {"8 rows, narrow": fit(8, 32, 1, 8, 3), "8 rows, wide": fit(8, 32, 1, 4, 3)}
+    decoding = {
+        "8 rows, narrow": fit(8, 32, warps=1, slices=8, stages=3),
+        "8 rows, wide": fit(8, 32, warps=1, slices=4, stages=3),
+    }
     return decoding | configs_of(mma_tiles(spec, card))
 
 

@@ -28,8 +28,8 @@ from tir_kernels.lowering.ir import (
 )
 from tir_kernels.lowering.launch import Launch
 
-# As C++, NVRTC would take every row's address out of the loop and keep it in two registers. The operators see to it
-# that the stride fits 32 bits.
+# address + distance * stride. Were this plain C++, NVRTC would hoist every row's address out of the loop and spend two
+# registers on each. The operators see to it that the stride fits 32 bits.
 ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, int distance, int stride) {
   asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(address) : "r"(stride), "r"(distance), "l"(address));
   return address;
@@ -52,14 +52,17 @@ class Addresses:
         self.unrolled = {loop.loop_var for loop in loops if loop.kind != ForKind.SERIAL}
 
     def is_constant(self, term: Expr) -> bool:
-        """Once NVRTC has unrolled the loops."""
+        """Whether the term is a constant once NVRTC has unrolled the loops."""
         return all(var in self.unrolled for var in find(term, tirx.Var))
 
     def moves(self, term: Expr) -> bool:
         return mentions(term, self.loops)
 
     def pointer(self, load: TensorLoad) -> Expr:
-        """One pointer a thread, moved once a step. Each of its rows is then one instruction away, and no register."""
+        """The load's address, as a thread's base pointer plus a constant number of rows and columns.
+
+        The base moves once a step. Each row's address then takes one instruction, and needs no register of its own.
+        """
         buffer, item = load.source, item_bytes(load.source)
         *outer, row, col = map(self.simplify, load.indices)
         (down, row), (across, col) = partition(row, self.is_constant), partition(col, self.is_constant)
@@ -72,7 +75,7 @@ class Addresses:
         return tirx.ptr_byte_offset(T.reinterpret("handle", address), across * item, buffer.dtype)
 
     def test(self, condition: Expr) -> Expr:
-        """a < b as (a constant, once unrolled) < (one bound for all of a thread's rows)."""
+        """Rewrites a < b with only a constant on the left, so that all of a thread's rows share the right side."""
         if not isinstance(condition, tirx.LT):
             return condition
         constant, rest = partition(self.simplify(condition.a), self.is_constant)

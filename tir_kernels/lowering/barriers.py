@@ -31,14 +31,14 @@ def is_instruction(stmt: Stmt, example: Stmt) -> bool:
 
 @dataclass(frozen=True)
 class Pending:
-    """Tiles read and written since the last barrier, and those that a copy has yet to fill."""
+    """Tiles read and written since the last barrier, and those that a cp.async may still be filling."""
 
     read: frozenset[Buffer] = frozenset()
     written: frozenset[Buffer] = frozenset()
-    flying: frozenset[Buffer] = frozenset()
+    in_flight: frozenset[Buffer] = frozenset()
 
     def __or__(self, other: "Pending") -> "Pending":
-        return Pending(self.read | other.read, self.written | other.written, self.flying | other.flying)
+        return Pending(self.read | other.read, self.written | other.written, self.in_flight | other.in_flight)
 
 
 def insert_barriers(body: Stmt, overlap: Callable[[Buffer, Buffer], bool]) -> Stmt:
@@ -50,23 +50,25 @@ def insert_barriers(body: Stmt, overlap: Callable[[Buffer, Buffer], bool]) -> St
     def visit(root: Stmt, state: Pending) -> tuple[Stmt, Pending]:
         done = []
         for stmt in statements(root):
-            if mark(stmt, SCAN):  # the second pass meets what the iteration before left
+            if mark(stmt, SCAN):
+                # The body is visited twice. The second visit starts from what the first left pending, and so finds
+                # the hazards between one iteration and the next.
                 inner, after = visit(stmt.body, state)
                 inner, after = visit(inner, state | after)
                 stmt, state = rebuilt(stmt, inner), state | after
             elif is_instruction(stmt, barrier()):
-                state = Pending(flying=state.flying)
+                state = Pending(in_flight=state.in_flight)
             elif is_instruction(stmt, wait(0)):  # a pipeline's wait covers every copy older than its own
-                state = replace(state, written=state.written | state.flying, flying=frozenset())
+                state = replace(state, written=state.written | state.in_flight, in_flight=frozenset())
             else:
-                read, written = (frozenset(buffers(stmt, SHARED, kind)) for kind in (TensorLoad, BufferStore))
+                read, written = (frozenset(buffers(stmt, SHARED, access)) for access in (TensorLoad, BufferStore))
                 read |= frozenset(mark(stmt, marks.READS) or ())
-                if clash(read | written, state.flying):
+                if clash(read | written, state.in_flight):
                     done += [commit(), wait(0)]
-                    state = Pending(state.read, state.written | state.flying)
+                    state = Pending(state.read, state.written | state.in_flight)
                 if clash(read | written, state.written) or clash(written, state.read):
                     done.append(barrier())
-                    state = Pending(flying=state.flying)
+                    state = Pending(in_flight=state.in_flight)
                 copied = written - rings if mark(stmt, marks.COPY) == marks.ASYNC else frozenset()
                 state |= Pending(read - rings, written - rings - copied, copied)
             done.append(stmt)

@@ -1,7 +1,8 @@
 """Moves to and from global memory: whole vectors, cp.async, and copies by way of registers.
 
-A vector is judged by its first element. The operators see to it that rows are whole, aligned vectors, except under a
-fallback. (TVM's own vectorizer gives up on a guard that mentions the index.)
+A vector's bounds are tested at its first element only. That is safe because the operators make rows whole, aligned
+vectors, and a nest marked FALLBACK tests for that at run time. TVM's own vectorizer is of no use here: it gives up on a
+guard that mentions the index.
 """
 
 from tvm import tirx
@@ -32,7 +33,11 @@ from tir_kernels.lowering.launch import Launch
 
 
 def split_register_copies(body: Stmt, launch: Launch) -> Stmt:
-    """A fetch of the raw elements into registers, and a deposit that transforms them. A pipeline parts the two."""
+    """Splits each copy through registers into a fetch from global memory and a deposit into shared memory.
+
+    The pipeline puts a step's arithmetic between the two, to hide the fetch's latency. So any cast or other transform
+    belongs to the deposit: in the fetch it would wait for the data at once.
+    """
 
     def split(nest: For) -> Stmt:
         if mark(nest, marks.COPY) != marks.THROUGH_REGISTERS:

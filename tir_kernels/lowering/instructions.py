@@ -25,11 +25,11 @@ def exp2(x: Expr) -> Expr:
 
 
 def erf(x: Expr) -> Expr:
-    """In half of erff's instructions. Its error is absolute, which suits GELU's 1 + erf."""
-    held, exponent = Var("x", "float32"), T.float32(0)
+    """Takes half of erff's instructions. Only its absolute error is small, which is enough for GELU's 1 + erf(x)."""
+    argument, exponent = Var("x", "float32"), T.float32(0)
     for coefficient in reversed(LOG2_ERFC):
-        exponent = (exponent + coefficient) * T.abs(held)
-    return tirx.Let(held, x, tirx.call_pure_extern("float32", "copysignf", 1.0 - exp2(exponent), held))
+        exponent = (exponent + coefficient) * T.abs(argument)
+    return tirx.Let(argument, x, tirx.call_pure_extern("float32", "copysignf", 1.0 - exp2(exponent), argument))
 
 
 def choose_instructions(body: Stmt, launch: Launch) -> Stmt:

@@ -1,7 +1,8 @@
 """Values that a thread works out once, ahead of a scan.
 
 Left to itself NVRTC takes an address apart, mixes the thread's share with the step's, and works it all out again in
-every step. So the passes mark each thread's share, and this one binds it before the loop, out of NVRTC's sight.
+every step. So the passes mark each thread's share, and this one binds it before the loop. The value passes
+through an empty `asm` statement there, so that NVRTC cannot see what it is made of.
 """
 
 from tvm import tirx
@@ -36,7 +37,7 @@ def opaque(value: Expr) -> Expr:
 
 
 def invariant(value: Expr) -> Expr:
-    """`value` must mention no loop's variable."""
+    """Marks a value for `hoist_invariants`. It must mention no loop's variable."""
     return value if isinstance(value, tirx.IntImm) else tirx.call_pure_extern(value.ty.dtype, MARKER, value)
 
 

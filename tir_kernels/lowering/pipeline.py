@@ -39,8 +39,8 @@ def inject_pipelines(body: Stmt, launch: Launch) -> Stmt:
             if not mark(stmt, marks.STAGES):
                 done.append(stmt)
                 continue
-            kind = Pipeline if int(mark(stmt, marks.STAGES)) > 1 else Alternation
-            prologue, rest = kind(stmt, launch).lower()
+            loop_type = Multistage if int(mark(stmt, marks.STAGES)) > 1 else SingleStage
+            prologue, rest = loop_type(stmt, launch).lower()
             start = len(done)  # the first copies start before whatever only sets registers up
             while start and isinstance(done[start - 1], For) and is_setup(done[start - 1]):
                 start -= 1
@@ -74,14 +74,17 @@ class Loop:
         """The statements as of iteration `index`, on its slot of each ring."""
         slot = tirx.truncmod(unsigned(index), unsigned(self.stages)).astype("int32")
         if self.stages.bit_count() == 1 and any(mark(stmt, marks.STEPS) for stmt in self.body):
-            slot = opaque(slot)  # or NVRTC turns each address's constant into an `or`, which no instruction absorbs
+            # If NVRTC sees that a slot's offset has zero low bits, it adds each address's constant with an `or`. That
+            # costs an instruction, where a plain sum goes into the load's immediate offset for nothing.
+            slot = opaque(slot)
         moves = {tile: (ring, lambda at: [slot, *at]) for tile, ring in self.rings.items()}
         return [reindex(substitute(stmt, {self.now: index}), moves) for stmt in stmts]
 
     def issue(self, copies: Sequence[Stmt], index: Expr | int) -> list[Stmt]:
         return [only_if(index < self.loop.extent, copy) for copy in self.at(copies, index)]
 
-    def meet(self) -> Stmt:
+    def synchronize(self) -> Stmt:
+        """A barrier among the threads that share the tiles: all of them, or under sliced-K one slice's team."""
         team = int(mark(self.loop, marks.TEAM) or self.launch.threads)
         if team == self.launch.threads:
             return barrier()
@@ -96,7 +99,7 @@ class Loop:
         return [rebuilt(self.loop, sequence(body), **marked), barrier()]
 
 
-class Alternation(Loop):
+class SingleStage(Loop):
     """One slot a tile: each is filled while the one before it is used. The loop must use its tiles one by one."""
 
     def lower(self) -> tuple[list[Stmt], list[Stmt]]:
@@ -111,14 +114,15 @@ class Alternation(Loop):
             if set(buffers(following, SHARED)) & set(buffers(work, SHARED)):
                 raise ValueError("with one stage, a tile is filled while it is still in use")
             copies = self.issue(following, self.now + int(n + 1 == len(groups)))
-            body += [*copies, commit(), *self.at(work, self.now), wait(0), self.meet()]
-        return [*self.issue(groups[0][0], 0), commit(), wait(0), self.meet()], self.close(body)
+            body += [*copies, commit(), *self.at(work, self.now), wait(0), self.synchronize()]
+        return [*self.issue(groups[0][0], 0), commit(), wait(0), self.synchronize()], self.close(body)
 
 
-class Pipeline(Loop):
-    """One barrier an iteration publishes the next tiles and frees these. It follows the last read of a ring.
+class Multistage(Loop):
+    """Two or more slots a tile, and one barrier an iteration, placed just after the iteration's last read of a ring.
 
-    What comes after that read, the last step's arithmetic in a matrix product, hides the next tile's first loads.
+    That barrier does two jobs: the next iteration's tiles become visible, and this one's slots may be filled again.
+    The work after it, in a matrix product the last step's mma, hides the latency of the next tile's first ldmatrix.
     """
 
     def __init__(self, loop: For, launch: Launch) -> None:
@@ -139,6 +143,7 @@ class Pipeline(Loop):
         return any(buffer in self.rings for buffer in buffers(step, SHARED, TensorLoad))
 
     def find_steps(self) -> list[int]:
+        """Sorts the body into steps and copies. Gives the steps of unrolled products, beside which copies can hide."""
         long_steps: list[int] = []
         for stmt in self.body:
             if mark(stmt, marks.STEPS):
@@ -155,6 +160,7 @@ class Pipeline(Loop):
         return long_steps
 
     def spread(self, points: list[list[Stmt]]) -> None:
+        """Deals the copies that are marked SPREAD out evenly, so that no burst of them stalls the tensor cores."""
         spread = [copy for copy in self.copies if mark(copy, marks.SPREAD)]
         pieces = [For(c.loop_var, 0, 1, c.kind, body, None, c.annotations) for c in spread for body in unrolled(c)]
         for n, piece in enumerate(pieces):
@@ -165,13 +171,14 @@ class Pipeline(Loop):
         everything = [*self.first, *(copy for copies in self.before.values() for copy in copies), *self.last]
         # A group is committed even when it is empty, so that the count in the wait holds to the last iteration.
         prologue = [stmt for index in range(lead) for stmt in (*self.issue(everything, index), commit())]
-        prologue += [*self.issue(self.first, lead), wait(lead - 1), self.meet(), *self.at(self.carried, 0)]
+        prologue += [*self.issue(self.first, lead), wait(lead - 1), self.synchronize(), *self.at(self.carried, 0)]
         body: list[Stmt] = []
         for n, step in enumerate(self.steps[: self.cut]):
-            ahead = sum(bool(mark(stmt, marks.PREFETCH)) for stmt in step)  # ptxas lets no load pass a copy
+            # The step's prefetches go before its copies, since ptxas will not move a load up across a cp.async.
+            ahead = sum(bool(mark(stmt, marks.PREFETCH)) for stmt in step)
             copies = self.issue(self.before.get(n, []), now + lead)
             body += [*self.at(step[:ahead], now), *copies, *self.at(step[ahead:], now)]
-        body += [*self.issue(self.last, now + lead), commit(), wait(lead - 1), self.meet()]
+        body += [*self.issue(self.last, now + lead), commit(), wait(lead - 1), self.synchronize()]
         body += [*self.at(self.carried, now + 1), *self.issue(self.first, now + 1 + lead)]
         body += [stmt for step in self.steps[self.cut :] for stmt in self.at(step, now)]
         return prologue, self.close(body)

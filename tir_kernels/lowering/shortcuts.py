@@ -1,4 +1,9 @@
-"""Branches around work that most steps of attention do not need: the softmax's lazy rescaling, and the band's mask."""
+"""Branches around work that most steps of attention do not need.
+
+The online softmax rescales its sums only once a row's maximum has grown by much, which is rare after the first steps.
+So the nests marked RESCALE, and those that only feed them, go under a branch on the nest marked RESCALE_TEST. Likewise
+only the tiles at the edge of a causal or windowed band need its mask, so a `likely` condition is tested once a nest.
+"""
 
 from itertools import groupby, product
 
@@ -26,7 +31,7 @@ from tir_kernels.lowering.ir import (
 
 def add_shortcuts(body: Stmt) -> Stmt:
     tests = [nest for nest in leaves(body) if mark(nest, marks.RESCALE_TEST)]
-    skipped = unneeded(leaves(body))
+    skipped = needed_only_to_rescale(leaves(body))
 
     def only_rescales(stmt: Stmt) -> bool:
         return bool(mark(stmt, marks.RESCALE)) or stmt in skipped
@@ -36,7 +41,7 @@ def add_shortcuts(body: Stmt) -> Stmt:
         for rescales, group in groupby(statements(root), only_rescales):
             nests = list(group)
             if rescales:
-                copies = [as_usual(nest) for nest in nests if nest not in skipped]
+                copies = [without_rescaling(nest) for nest in nests if nest not in skipped]
                 done.append(IfThenElse(has_passed(*results(tests[0])), sequence(nests), sequence(copies)))
             else:
                 done += [rebuilt(stmt, visit(stmt.body)) if mark(stmt, SCAN) else unswitch(stmt) for stmt in nests]
@@ -50,12 +55,14 @@ def results(nest: Stmt) -> list[Buffer]:
 
 
 def has_passed(test: Buffer) -> Expr:
-    """In any thread of the warp, since the nests may shuffle."""
+    """Whether the test holds in any thread of the warp. The nests shuffle, so all its threads must branch alike."""
     own = tirx.any(*(test[at] != 0 for at in product(*map(range, shape_of(test)))))
     return T.cuda.any_sync(T.uint32(0xFFFFFFFF), own) != 0
 
 
-def as_usual(nest: Stmt) -> Stmt:
+def without_rescaling(nest: Stmt) -> Stmt:
+    """What a nest does when the test fails: one that is marked RESCALE only copies its old value."""
+
     def copy(store: BufferStore) -> Stmt:
         return BufferStore(store.buffer, find(store.value, TensorLoad)[0], store.indices)
 
@@ -67,13 +74,13 @@ def only_sets_registers(nest: Stmt) -> bool:
     return plain and all(store.buffer.scope() == LOCAL for store in find(nest, BufferStore))
 
 
-def unneeded(program: list[Stmt]) -> list[Stmt]:
+def needed_only_to_rescale(program: list[Stmt]) -> list[Stmt]:
     """The nests after the test whose results matter only if it passes."""
     start = next((n + 1 for n, stmt in enumerate(program) if mark(stmt, marks.RESCALE_TEST)), len(program))
     nests = list(filter(only_sets_registers, program[start:]))
     needed = [stmt for stmt in program if stmt not in nests]
     while needed:
-        read = set(buffers(list(map(as_usual, needed)), LOCAL, TensorLoad))
+        read = set(buffers(list(map(without_rescaling, needed)), LOCAL, TensorLoad))
         needed = [nest for nest in nests if read.intersection(results(nest))]
         nests = [nest for nest in nests if nest not in needed]
     return nests

@@ -1,6 +1,6 @@
 """The order in which a grid's tiles start: from a tile's number, the index of each loop.
 
-The grid is one axis of 2^31 blocks, which has no limit of 65,535.
+All tiles are numbered along the grid's x axis, which takes 2^31 thread blocks where y and z take only 65,535.
 """
 
 import math
@@ -13,11 +13,11 @@ from tvm.tirx import Bind, For, Stmt
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import mark, unsigned
 
-AT_ONCE = 256  # tiles, of which a large card runs all in one wave, or in two if its blocks are persistent
+AT_ONCE = 256  # about how many tiles a large card runs in one wave, or in two if its thread blocks are persistent
 
 UNSIMPLIFIED = "__forceinline__ __device__ uint32_t unsimplified(uint32_t value) { return value; }\n"
 
-Divisor = tuple[Expr, Expr]  # with 2^63 over it, rounded up
+Divisor = tuple[Expr, Expr]  # the divisor, and its reciprocal: 2^63 / divisor, rounded up
 
 
 def let(binds: list[Stmt], value: Expr) -> Expr:
@@ -40,11 +40,15 @@ def divide(binds: list[Stmt], number: Expr, divisor: Divisor) -> tuple[Expr, Exp
 
 
 class TileOrder:
-    """The loops from the one marked GROUP to the last but one count rows, and tiles start in bands of rows.
+    """Thread block swizzling, like Triton's GROUP_SIZE_M: tiles start in bands of rows, each column by column.
 
-    Uneven tiles start heaviest first within a band. Where the card deals them out, the last band must be long enough
-    for its light tiles to fill in beside its heavy ones. `persistent` blocks have fixed shares, so then every band must
-    be, and every other band runs backwards. Other bands are kept short, so that what they share stays in L2.
+    The loops from the one marked GROUP to the last but one count the rows, and the last loop the columns. Bands are
+    kept short, so that the operands which their tiles share stay in L2.
+
+    Where tiles are `uneven`, as under a causal mask, a band starts its heaviest first. The card gives each tile to
+    whichever multiprocessor is free, so only the last band must be long enough for its light tiles to fill in beside
+    its heavy ones. `persistent` thread blocks have fixed shares instead. Then every band must be that long, and every
+    other band runs backwards, to even the shares out.
     """
 
     def __init__(self, grid: list[For], uneven: Expr | None, persistent: bool = False) -> None:

@@ -11,7 +11,7 @@ PLAIN = (Tensor, torch.nn.Parameter)
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in (*FLOATS, torch.bool)}
-LARGEST = 1e30  # of a factor, which the kernels hold as a float32 and scale further
+LARGEST = 1e30  # the largest scale or cap. The kernels hold it as a float32, and need room to multiply it.
 LONGEST = 2**29  # of any one dimension: sums and differences of positions then fit 32 bits
 
 
@@ -37,15 +37,16 @@ def subclass(name: str, x: Tensor) -> None:
         )
 
 
-def is_understood(kind: Any) -> bool:
-    """Whether a subclass means no more than its memory holds, or else carries out operators itself, as DTensor does.
+def is_understood(tensor_type: Any) -> bool:
+    """Whether a subclass behaves as a plain tensor, or else handles operators in `__torch_dispatch__`, as DTensor does.
 
-    One that only overrides `__torch_function__` may stand for anything, and would not know our operators.
+    One that only overrides `__torch_function__` may keep something other than its values in its memory, such as
+    quantized codes. It would not know our operators, so the kernels would read that memory as if it held the values.
     """
-    function = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    function = getattr(tensor_type.__torch_function__, "__func__", tensor_type.__torch_function__)
     inherited: Any = Tensor.__torch_function__
     keeps_functions = function in (inherited.__func__, torch._C._disabled_torch_function_impl)
-    return keeps_functions or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return keeps_functions or tensor_type.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 is_understood._dynamo_marked_constant = True  # type: ignore[attr-defined]  # torch.compile runs it, and does not trace it

@@ -43,7 +43,7 @@ def compute(
 def as_batches(a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """Each with two batch dimensions. Batches of a that share one b become more rows, if that takes no copy."""
     rows_are_alike = addend is None or addend.ndim == 1  # an addend of [M, N] has to meet each batch's own rows
-    if b.ndim == 2 and (a.ndim == 2 or (rows_are_alike and folds(a))):
+    if b.ndim == 2 and (a.ndim == 2 or (rows_are_alike and can_merge_rows(a))):
         rows = math.prod(a.shape[:-1])
         return a.view(1, 1, rows, a.shape[-1]), b.view(1, 1, *b.shape), out.view(1, 1, rows, out.shape[-1])
     sizes = (1, 1, *out.shape[:-2])
@@ -52,7 +52,7 @@ def as_batches(a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> tupl
     return a, b, out
 
 
-def folds(a: Tensor) -> bool:
+def can_merge_rows(a: Tensor) -> bool:
     """Whether all dimensions but the last can be viewed as one."""
     axes = [(size, stride) for size, stride in zip(a.shape[:-1], a.stride(), strict=False) if size > 1]
     return all(outer[1] == inner[0] * inner[1] for outer, inner in pairwise(axes))
@@ -81,11 +81,11 @@ def multiply(
         a = b = out.new_empty(1, 1, 1, 8).expand(X, Y, 1, 8)
     (a, a_transposed), (b, b_transposed) = as_stored(a), as_stored(b)
     addend = addend if beta else None
-    kind = None if addend is None else "bias" if addend.ndim == 1 else "source"
+    addend_type = None if addend is None else "bias" if addend.ndim == 1 else "source"
     a_dtype, b_dtype = (None if x.dtype == dtype else NAMES[x.dtype] for x in (a, b))
     spec = gemm_spec(
         NAMES[dtype],
-        kind,
+        addend_type,
         activation,
         a_transposed,
         b_transposed,
@@ -97,7 +97,7 @@ def multiply(
     )
     sizes, device = (X * Y, M, N, K), out.device
     launcher = runtime.select(spec, sizes, device)
-    if launcher.kernel.spec != spec:
+    if launcher.kernel.spec != spec:  # a detour: the chosen kernel wants its operands cast and aligned beforehand
         a, b = in_vectors(a, dtype), in_vectors(b, dtype)
     epilogue = epilogue_arguments(alpha, beta, addend)
     if not launcher.config.split:
@@ -107,7 +107,7 @@ def multiply(
         (gemm_parts(launcher.config, sizes, runtime.card_of(device)), *out.shape), dtype=torch.float32
     )
     launcher(A=a, B=b, K=K, Parts=runtime.scratch(parts))
-    finish = runtime.select(SumParts(spec.dtype, kind, activation), (), device)
+    finish = runtime.select(SumParts(spec.dtype, addend_type, activation), (), device)
     finish(Parts=parts.view(len(parts), -1, N), C=out.view(-1, N), **epilogue)
 
 
@@ -164,14 +164,14 @@ def batched(samples: int, is_batched: Sequence[bool], *arguments: Any) -> Tensor
     a_is_batched, b_is_batched, addend_is_batched = is_batched[:3]
     rank = max(a.ndim - a_is_batched, b.ndim - b_is_batched)  # of one sample's product
 
-    def aligned(x: Tensor) -> Tensor:
+    def samples_first(x: Tensor) -> Tensor:
         """With the samples ahead of all of the product's dimensions."""
         return x.reshape(samples, *(1,) * (rank + 1 - x.ndim), *x.shape[1:])
 
-    a, b = aligned(a) if a_is_batched else a, aligned(b) if b_is_batched else b
+    a, b = samples_first(a) if a_is_batched else a, samples_first(b) if b_is_batched else b
     if not addend_is_batched:
         return gemm(a, b, addend, alpha, beta, activation, dtype)
-    addend = beta * aligned(addend) if beta else torch.zeros_like(aligned(addend))
+    addend = beta * samples_first(addend) if beta else torch.zeros_like(samples_first(addend))
     total = gemm(a, b, None, alpha, 0.0, None, dtype) + addend  # the kernels' batches share one addend
     return FUNCTIONS[activation](total) if activation else total
 

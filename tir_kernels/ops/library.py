@@ -1,4 +1,4 @@
-"""Registers operators with PyTorch, and calls them by the shortest way that is right."""
+"""Registers operators with PyTorch, and calls them without its dispatcher wherever nothing would notice."""
 
 import importlib
 import sys
@@ -113,7 +113,8 @@ def may_be_sharded() -> bool:
     return used
 
 
-# What `torch.compiler.assume_constant_result` does, but for importing the compiler: run it, do not trace it.
+# Tells `torch.compile` to run the function and not trace it. `torch.compiler.assume_constant_result` sets the same
+# attribute, but imports the whole compiler to do so.
 may_be_sharded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

@@ -20,8 +20,8 @@ from tir_kernels.ops.products import addend_for
 from tir_kernels.ops.tensors import autocast_dtype, cast, in_vectors
 from tir_kernels.specs import Dequantize, QuantizedMatmul, packing
 
-SCRATCH = 2**26  # elements of a dequantized weight that exist at once: 128 MiB
-BAND = 256  # a band of the weight starts at a multiple of this, so at the start of a tile and of any group
+SCRATCH_ELEMENTS = 2**26  # of a dequantized weight that exist at once: 128 MiB
+BAND_ALIGNMENT = 256  # so that a band of the weight starts where a tile of codes and a group of any size do
 
 
 @cache
@@ -39,7 +39,7 @@ def spec_for(
 
 def bands(length: int, other: int) -> Iterator[slice]:
     """Cuts one side of the weight into equal bands, so that each fits the scratch memory."""
-    width = -(-length // (BAND * math.ceil(length * other / SCRATCH))) * BAND
+    width = -(-length // (BAND_ALIGNMENT * math.ceil(length * other / SCRATCH_ELEMENTS))) * BAND_ALIGNMENT
     return (slice(start, min(start + width, length)) for start in range(0, length, width))
 
 
@@ -50,7 +50,7 @@ def weight_arguments(words: Tensor, scales: Tensor, zeros: Tensor | None) -> dic
 
 def dequantized(spec: Dequantize, packed: dict[str, Tensor], outputs: slice, inputs: slice) -> Tensor:
     """weight[outputs, inputs] as [1, 1, rows, columns]."""
-    runtime.unplanned()
+    runtime.unplanned()  # a plan would hold every band at once
     words = packed["Words"][inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
     group = inputs.start // spec.group_size if spec.group_size else 0
     factors = {name: x[group:, outputs.start :] for name, x in packed.items() if name != "Words"}

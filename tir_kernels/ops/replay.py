@@ -1,4 +1,4 @@
-"""The short way for an eager call. Checks and choices cost more than a launch, so each form of call has them once.
+"""The fast path of eager calls. Checks and choices cost more than a launch, so they are made once for each form.
 
 A call's form is all about it but its tensors' addresses and values. A call that needs no gradient is replayed from a
 plan. One that needs a gradient takes a shortcut to its operators' autograd functions, whose two passes are plans.
@@ -102,12 +102,12 @@ class Signature:
     """
 
     def __init__(self, types: tuple[type, ...]) -> None:
-        self.tensors = [n for n, kind in enumerate(types) if kind in PLAIN]
-        self.sequences = [n for n, kind in enumerate(types) if kind in (tuple, list)]
+        self.tensors = [n for n, each in enumerate(types) if each in PLAIN]
+        self.sequences = [n for n, each in enumerate(types) if each in (tuple, list)]
         self.is_plain = SCALARS.issuperset(set(types) - {*PLAIN, tuple, list})
 
 
-signature_of = lru_cache(maxsize=plans.MOST)(Signature)
+signature_of = lru_cache(maxsize=plans.MOST_FORMS)(Signature)
 NO_FORM = None, False
 
 
@@ -135,7 +135,9 @@ def form_of(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Has
         if not SCALARS.issuperset(types):
             return NO_FORM
         form[n] = types, tuple(form[n])
-    if len(set(addresses)) < len(addresses):  # a recording cannot tell such arguments apart
+    # A recording finds a tensor by its address or identity. One made for attention(x, x, x) would pass x three times,
+    # so which arguments coincide is part of the form.
+    if len(set(addresses)) < len(addresses):
         identities = [id(arguments[n]) for n in signature.tensors]
         form += tuple(map(addresses.index, addresses)), tuple(map(identities.index, identities))
     if _is_any_autocast_enabled():
@@ -163,9 +165,10 @@ class Passes:
 
 
 def replayed_backward(known: dict[Hashable, Any], rule: Callable[..., Any], ctx: Any, grads: Sequence[Any]) -> Any:
-    """rule(ctx, *grads). `known` holds the plans for the form of the forward call, which settles all but the tensors.
+    """rule(ctx, *grads). `known` holds the backward plans of one form of forward call.
 
-    Even the saved ones have to be looked at again, since hooks may have copied them.
+    That form fixes all options, so these plans differ only by the gradients and the saved tensors. The saved tensors
+    count too, since a saved-tensor hook may hand back a copy with other strides or another alignment.
     """
     if is_compiling() or is_grad_enabled() or is_observed():
         return rule(ctx, *grads)

@@ -1,6 +1,7 @@
-"""How the operators take DTensors: the ways of sharding their arguments over one axis of a mesh that need no exchange.
+"""How the operators take DTensors: their sharding strategies.
 
-DTensor picks the way that is cheapest to reach. This module is imported only once a program has imported DTensor.
+A strategy places the arguments and outputs over one axis of a mesh so that each rank computes without communicating.
+DTensor picks the one that is cheapest to reach. This module is imported only once a program has imported DTensor.
 """
 
 import math
@@ -17,15 +18,16 @@ from tir_kernels.ops.attention.backward import Gradients, parse
 from tir_kernels.ops.attention.problem import Problem
 
 Placements = list[Placement | None]
-Way = tuple[Placements, Placements]  # of the outputs, and of the arguments
-WHOLE = Replicate()
+Strategy = tuple[Placements, Placements]  # of the outputs, and of the arguments
+REPLICATED = Replicate()
 BATCH, HEADS = 0, 1
 
 
-def rule(operator: Any) -> Callable[[Callable[..., list[Way]]], Any]:
-    def register(ways: Callable[..., list[Way]]) -> None:
-        register_sharding(operator)(ways)
-        # Left alone, DTensor remembers its choice and the outputs' dtypes whatever the arguments that are not tensors.
+def rule(operator: Any) -> Callable[[Callable[..., list[Strategy]]], Any]:
+    def register(strategies: Callable[..., list[Strategy]]) -> None:
+        register_sharding(operator)(strategies)
+        # DTensor caches its choice and the outputs' dtypes by the tensors alone. This adds the other arguments to the
+        # key, since an activation or a dtype changes the answer.
         propagator = DTensor._op_dispatcher.sharding_propagator
         propagator.op_to_schema_info[operator] = RuntimeSchemaInfo(0, needs_pytree=True)
 
@@ -33,36 +35,36 @@ def rule(operator: Any) -> Callable[[Callable[..., list[Way]]], Any]:
 
 
 def given(arguments: Sequence[Any], placements: Sequence[Placement]) -> Placements:
-    """The placements of the leading arguments. Other tensors are whole, and what is no tensor has none."""
-    filled = [*placements, *[WHOLE] * (len(arguments) - len(placements))]
+    """The placements of the leading arguments. Other tensors are replicated, and what is no tensor has none."""
+    filled = [*placements, *(REPLICATED for _ in arguments[len(placements) :])]
     return [place if hasattr(x, "placements") else None for x, place in zip(arguments, filled, strict=True)]
 
 
 def along(x: Any, axis: int, size: int) -> Placement:
     """Sharded on this axis, unless x is broadcast along it."""
-    return Shard(axis % x.ndim) if x is not None and x.ndim >= -axis and x.shape[axis] == size else WHOLE
+    return Shard(axis % x.ndim) if x is not None and x.ndim >= -axis and x.shape[axis] == size else REPLICATED
 
 
 @rule(torch.ops.tir_kernels.gemm.default)
-def gemm_ways(*arguments: Any) -> list[Way]:
+def gemm_strategies(*arguments: Any) -> list[Strategy]:
     a, b, addend, _, _, activation, _ = arguments
     rank, M, N = max(a.ndim, b.ndim), a.shape[-2], b.shape[-2]
-    ways: list[tuple[Placement, list[Placement]]] = [
-        (WHOLE, []),
-        (Shard(rank - 2), [Shard(a.ndim - 2), WHOLE, along(addend, -2, M)]),
-        (Shard(rank - 1), [WHOLE, Shard(b.ndim - 2), along(addend, -1, N)]),
+    strategies: list[tuple[Placement, list[Placement]]] = [
+        (REPLICATED, []),
+        (Shard(rank - 2), [Shard(a.ndim - 2), REPLICATED, along(addend, -2, M)]),
+        (Shard(rank - 1), [REPLICATED, Shard(b.ndim - 2), along(addend, -1, N)]),
     ]
     for axis in range(-rank, -2):
         size = max(x.shape[axis] for x in (a, b) if x.ndim >= -axis)
         if size > 1:
-            ways.append((Shard(rank + axis), [along(a, axis, size), along(b, axis, size)]))
+            strategies.append((Shard(rank + axis), [along(a, axis, size), along(b, axis, size)]))
     if activation is None:
-        ways += [(Partial(), [Shard(a.ndim - 1), Shard(b.ndim - 1), Partial()])]
-    return [([output], given(arguments, inputs)) for output, inputs in ways]
+        strategies += [(Partial(), [Shard(a.ndim - 1), Shard(b.ndim - 1), Partial()])]
+    return [([output], given(arguments, inputs)) for output, inputs in strategies]
 
 
 def attention_axes(problem: Any) -> dict[int, dict[str, Placement]]:
-    """For each axis that can be sharded: the placements of a `Problem`'s tensors. Those not named are whole."""
+    """For each axis that can be sharded: the placements of a `Problem`'s tensors. The others are replicated."""
     query, key, value, mask = problem.query, problem.key, problem.value, problem.mask
     batched = (all(x.placements[n] == Shard(BATCH) for x in (query, key, value)) for n in range(query.mesh.ndim))
     ranks = math.prod(size for size, taken in zip(query.mesh.shape, batched, strict=True) if not taken)
@@ -77,37 +79,42 @@ def attention_axes(problem: Any) -> dict[int, dict[str, Placement]]:
 
 
 def in_order(placements: dict[str, Placement], names: Sequence[str]) -> list[Placement]:
-    return [placements.get(name, WHOLE) for name in names]
+    return [placements.get(name, REPLICATED) for name in names]
 
 
 @rule(torch.ops.tir_kernels.attention.default)
-def attention_ways(*arguments: Any) -> list[Way]:
+def attention_strategies(*arguments: Any) -> list[Strategy]:
     """The output, the LSE and the statistics are placed alike."""
     problem, _ = Problem.split(arguments)
-    ways: list[Way] = [([WHOLE, WHOLE, WHOLE], given(arguments, []))]
+    strategies: list[Strategy] = [([REPLICATED, REPLICATED, REPLICATED], given(arguments, []))]
     for axis, placements in attention_axes(problem).items():
         shard = Shard(axis)
-        ways.append(([shard, shard, shard], given(arguments, in_order(placements, Problem._fields))))
-    return ways
+        strategies.append(([shard, shard, shard], given(arguments, in_order(placements, Problem._fields))))
+    return strategies
 
 
 @rule(torch.ops.tir_kernels.attention_backward.default)
-def attention_backward_ways(*arguments: Any) -> list[Way]:
+def attention_backward_strategies(*arguments: Any) -> list[Strategy]:
     """The gradient of a tensor that every rank holds whole is a sum over the ranks."""
     problem, request = parse(arguments)
-    ways: list[Way] = [([WHOLE for _ in Gradients._fields], given(arguments, []))]
+    strategies: list[Strategy] = [([REPLICATED for _ in Gradients._fields], given(arguments, []))]
     for axis, placements in attention_axes(problem).items():
-        sums = [Partial() if place == WHOLE else place for place in in_order(placements, Gradients._fields)]
-        outputs: Placements = [place if wanted else WHOLE for place, wanted in zip(sums, request.wanted, strict=True)]
+        sums = [Partial() if place == REPLICATED else place for place in in_order(placements, Gradients._fields)]
+        outputs: Placements = [
+            place if wanted else REPLICATED for place, wanted in zip(sums, request.wanted, strict=True)
+        ]
         inputs = in_order(placements, Problem._fields) + [Shard(axis) for _ in request]
-        ways.append((outputs, given(arguments, inputs)))
-    return ways
+        strategies.append((outputs, given(arguments, inputs)))
+    return strategies
 
 
 @rule(torch.ops.tir_kernels.merge_attention.default)
-def merge_ways(parts: Any, lses: Any) -> list[Way]:
-    ways: list[Way] = [([WHOLE] * 2, [WHOLE] * 2)]
-    return ways + [([Shard(axis - 1)] * 2, [Shard(axis)] * 2) for axis in range(1, lses.ndim)]
+def merge_strategies(parts: Any, lses: Any) -> list[Strategy]:
+    strategies: list[Strategy] = [([REPLICATED, REPLICATED], [REPLICATED, REPLICATED])]
+    for axis in range(1, lses.ndim):  # axis 0 counts the parts, and the outputs lack it
+        of_outputs, of_inputs = Shard(axis - 1), Shard(axis)
+        strategies.append(([of_outputs, of_outputs], [of_inputs, of_inputs]))
+    return strategies
 
 
 def seed_beside(seed: Tensor, query: Tensor) -> Tensor:
@@ -117,4 +124,4 @@ def seed_beside(seed: Tensor, query: Tensor) -> Tensor:
     mesh, shard = query.device_mesh, 0
     for axis, placement in enumerate(query.placements):
         shard = shard * mesh.size(axis) + mesh.get_local_rank(axis) * placement.is_shard()
-    return DTensor.from_local(seed ^ shard, mesh, [WHOLE] * mesh.ndim, run_check=False)
+    return DTensor.from_local(seed ^ shard, mesh, [REPLICATED] * mesh.ndim, run_check=False)

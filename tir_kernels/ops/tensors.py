@@ -1,4 +1,4 @@
-"""Tensors as the kernels want them: rows of whole, aligned vectors. What is so already is not copied."""
+"""Tensors as the kernels want them: rows of whole, aligned vectors. Others are copied."""
 
 import math
 
@@ -10,7 +10,7 @@ from tir_kernels.ops.shortcuts import step
 from tir_kernels.runtime.plans import current, logged, scratch
 from tir_kernels.specs.kernel import LINE, VECTOR
 
-FARTHEST = 2**31  # the kernels step from row to row with a 32-bit stride
+STRIDE_LIMIT = 2**31  # the kernels step from row to row with a 32-bit stride
 
 
 def alignment(x: Tensor) -> int:
@@ -21,10 +21,10 @@ def alignment(x: Tensor) -> int:
 
 
 def has_dense_rows(x: Tensor) -> bool:
-    return (x.stride(-1) == 1 or x.shape[-1] == 1) and (x.stride(-2) < FARTHEST or x.shape[-2] == 1)
+    return (x.stride(-1) == 1 or x.shape[-1] == 1) and (x.stride(-2) < STRIDE_LIMIT or x.shape[-2] == 1)
 
 
-def unique(x: Tensor) -> Tensor:
+def unexpanded(x: Tensor) -> Tensor:
     """x without the repeats along its leading dimensions of stride 0."""
     strides = x.stride()[:-1]
     return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)] if 0 in strides else x
@@ -35,9 +35,10 @@ def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     dtype = dtype or x.dtype
     if x.dtype == dtype and has_dense_rows(x) and alignment(x) == VECTOR:
         return x
-    source, length = unique(x), x.shape[-1]
+    source, length = unexpanded(x), x.shape[-1]
     vector, line = VECTOR // dtype.itemsize, LINE // dtype.itemsize
     padded = length + -length % vector
+    # Long rows each start a line of L2, so that a tile's row lies in as few lines as it can. That wastes at most 1/8.
     pitch = length + -length % line if length > 8 * line else padded
     copy = scratch(source.new_empty((*source.shape[:-1], pitch), dtype=dtype))
     if pitch > padded:
@@ -56,7 +57,7 @@ def copy_padded(target: Tensor, source: Tensor) -> None:
     target.copy_(source)
 
 
-# PyTorch's methods, in a way that plans repeat.
+# Use these on scratch tensors: a plan would not repeat a plain `x.zero_()` or `x.fill_()`.
 zero, fill = logged(Tensor.zero_), logged(Tensor.fill_)
 
 

@@ -45,7 +45,7 @@ def build(kernels: Iterable[Kernel], card: Card, later: Iterable[Kernel] = ()) -
         raise _cannot_build(missing[0], card, "TIR_KERNELS_JIT=0 forbids compiling it")
     failures = _fill_cache(missing, [each for each in later if each not in missing and find(each) is None], card)
     for kernel, failed in failures.items():
-        raise _cannot_build(kernel, card, failed.message) if failed.kind is NoTVMError else failed.error()
+        raise _cannot_build(kernel, card, failed.message) if failed.error_type is NoTVMError else failed.error()
 
 
 def _cannot_build(kernel: Kernel, card: Card, reason: str) -> BuildError:

@@ -1,4 +1,8 @@
-"""What a call allocated and launched, written down so that a call of the same form can do just that again."""
+"""Plans: what a call allocated and launched, recorded so that a later call of the same form can do just that again.
+
+A call's form is all about it but its tensors' addresses and values (see `ops.replay`). A recording sees only the
+allocations that are passed to `scratch` and the writes of `logged` functions. A replay leaves out any other write.
+"""
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -12,8 +16,9 @@ from torch import Tensor
 guards: Any = torch._C._dynamo.guards  # what Inductor's code allocates and views with: it leaves out the dispatcher
 reinterpret = guards._reinterpret_tensor
 
-MOST = 2048  # forms of call that are kept: a server sees ever new sequence lengths
-PLANS: dict[Hashable, Any] = {}  # by form of call: its plan or what leads to one, or None if it cannot be replayed
+MOST_FORMS = 2048  # that are kept at once. Without a limit, a server's ever new lengths would fill the memory.
+# By form of call: its `Plan`; for a call that needs a gradient, its `Shortcut` or `Passes`; None if it has no replay.
+PLANS: dict[Hashable, Any] = {}
 
 Pick = Callable[[list[Any]], Any]  # takes some of a plan's values
 
@@ -63,7 +68,7 @@ def scratch(tensor: Tensor) -> Tensor:
 
 
 def unplanned() -> None:
-    """For a call whose temporaries are large: a log would keep them all alive."""
+    """Ends the recording, so that the call gets no plan. For large temporaries, which a plan holds all at once."""
     current.log = None
 
 
@@ -88,7 +93,7 @@ def _with_unit_stride(x: Tensor) -> Tensor:
 
 
 def keep(key: Hashable, plan: Any) -> None:
-    if len(PLANS) >= MOST:
+    if len(PLANS) >= MOST_FORMS:
         PLANS.clear()
     PLANS[key] = plan
 
@@ -109,16 +114,17 @@ def record(function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any,
 
 def _allocator(x: Tensor) -> Callable[[], Tensor]:
     sizes, strides = tuple(x.shape), x.stride()
-    if x.is_cpu or torch.cuda.device_count() == 1:  # the quick way knows only the current device
+    # Inductor's allocator is quicker, but takes no device: it allocates on the current one.
+    if x.is_cpu or torch.cuda.device_count() == 1:
         return partial(guards._empty_strided_cpu if x.is_cpu else guards._empty_strided_cuda, sizes, strides, x.dtype)
     return partial(torch.empty_strided, sizes, strides, dtype=x.dtype, device=x.device)
 
 
 def _view_like(x: Tensor, source: Tensor, is_result: bool) -> Callable[[Tensor], Tensor]:
     sizes, strides, dtype = tuple(x.shape), x.stride(), x.dtype
-    if dtype != source.dtype:  # a boolean mask goes as bytes
+    if dtype != source.dtype:  # the kernels take a boolean mask as uint8
         return lambda tensor: reinterpret(tensor, sizes, strides).view(dtype)
-    if is_result:  # autograd has to know it for a view
+    if is_result:  # `reinterpret` would hide from autograd that the result is a view
         return lambda tensor: tensor.as_strided(sizes, strides)
     return lambda tensor: reinterpret(tensor, sizes, strides)
 

@@ -1,6 +1,7 @@
 """Tuning records: for a card, a spec and a bucket of sizes, the config that takes the place of the heuristic's.
 
-A record changes only the config. The heuristic still decides on any detour, and on whose schedule a call takes.
+A record changes only the config. The heuristic still decides which spec runs (`Kind.detour`), and whether a Hopper
+card takes the sm_80 kernel.
 """
 
 import json
@@ -92,9 +93,11 @@ def _parse(row: Any, origin: str) -> Record:
         raise ValueError(f"{json.dumps(sizes)} is not a bucket")
     config: Any = listing.record_from_json(spec.config_type, row["config"])
     usual = [each for each in kinds.kernels_for(spec, card, arch) if each.spec == spec]
-    for way in ("split", "specialized"):  # these ask something of the operator and of its operands
-        if getattr(config, way) and not any(getattr(each.config, way) for each in usual):
-            raise ValueError(f"no kernel of {spec} for {arch} is {way}")
+    # A split kernel needs a second one to join its parts, and TMA needs aligned operands. Only where the heuristic
+    # has such a config itself is the spec known to allow it.
+    for flag in ("split", "specialized"):
+        if getattr(config, flag) and not any(getattr(each.config, flag) for each in usual):
+            raise ValueError(f"no kernel of {spec} for {arch} is {flag}")
     if card != CPU and hasattr(config, "shared_bytes") and config.shared_bytes(spec) > card.shared_bytes:
         raise ValueError(f"{config} does not fit the shared memory of {card.name}")
     spaces = ((kinds.space_of(each), each) for each in usual)
@@ -171,7 +174,7 @@ def kernels_for(spec: Spec, card: Card, arch: str) -> list[Kernel]:
 
 
 def withdraw(kernels: list[Kernel], card: Card, reason: str) -> None:
-    """Stops using the records of kernels that cannot be had, until `forget`."""
+    """Stops using the records of kernels that are missing and cannot be built, until `forget`."""
     for kernel in kernels:
         buckets = replacing(kernel, card)
         for record in [each for each in buckets.values() if each.kernel == kernel]:

@@ -16,9 +16,9 @@ from tir_kernels.runtime.launchers import Launcher
 from tir_kernels.runtime.targets import Target, native_target
 from tir_kernels.specs import Card, Kernel, Spec
 
-_replaced: dict[str, Target] = {}  # by type of device
-_recorded: set[tuple[Path, Spec, tuple[int, ...]]] = set()
-_older: dict[tuple[Target, Spec], Target] = {}  # for specs of which only the sm_80 kernels can be had
+_replaced: dict[str, Target] = {}  # by type of device: the targets that `using` has put in place
+_listed: set[tuple[Path, Spec, tuple[int, ...]]] = set()  # the calls that TIR_KERNELS_RECORD's file lists already
+_fallbacks: dict[tuple[Target, Spec], Target] = {}  # for specs of which only the sm_80 kernels can be had
 
 
 @cache
@@ -35,11 +35,11 @@ def _launcher(target: Target, kernel: Kernel, spec: Spec) -> Launcher:
     return Launcher(kernel, target.load(kernel, spec))
 
 
-def _record(path: Path, spec: Spec, sizes: tuple[int, ...]) -> None:
-    """The first sizes of each bucket stand for it."""
-    if (call := (path, spec, records.bucket(sizes))) not in _recorded:
+def _list_call(path: Path, spec: Spec, sizes: tuple[int, ...]) -> None:
+    """Adds the call to a list of kernels. Tuning goes by buckets of sizes, so one call of each bucket is enough."""
+    if (call := (path, spec, records.bucket(sizes))) not in _listed:
         listing.add_spec(path, spec, sizes)
-        _recorded.add(call)
+        _listed.add(call)
 
 
 def _unbuilt_records(target: Target, spec: Spec) -> list[Kernel]:
@@ -49,8 +49,11 @@ def _unbuilt_records(target: Target, spec: Spec) -> list[Kernel]:
     ]
 
 
-def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: BuildError) -> bool:
-    """Gives up what only adds speed, so that a call which can work without it does. False if nothing is left."""
+def _fall_back(target: Target, spec: Spec, sizes: tuple[int, ...], error: BuildError) -> bool:
+    """After a failed build, turns to kernels that are slower but may be there. False if there are none left.
+
+    It first gives up the tuning records whose kernels are not built, and then sm_90a in favour of sm_80.
+    """
     if unbuilt := _unbuilt_records(target, spec):
         records.withdraw(unbuilt, target.card, str(error))
         return True
@@ -58,20 +61,21 @@ def _settle_for_less(target: Target, spec: Spec, sizes: tuple[int, ...], error: 
     if target.arch != "sm_90a" or modules.find(kinds.choose(spec, sizes, older.card, older.arch)) is None:
         return False
     modules.logger.warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
-    _older[target, spec] = older
+    _fallbacks[target, spec] = older
     return True
 
 
-@lru_cache(maxsize=8192)  # bounded: a server sees ever new sequence lengths
+@lru_cache(maxsize=8192)  # bounded, since a server sees ever new sequence lengths
 def select(spec: Spec, sizes: tuple[int, ...], device: torch.device) -> Launcher:
+    """The launcher of the kernel for this call. If its module is missing, this waits for the build."""
     if path := settings.record_file():
-        _record(path, spec, sizes)
+        _list_call(path, spec, sizes)
     while True:
-        target = _older.get((target_of(device), spec), target_of(device))
+        target = _fallbacks.get((target_of(device), spec), target_of(device))
         try:
             return _launcher(target, target.choose(spec, sizes), spec)
         except BuildError as error:
-            if not _settle_for_less(target, spec, sizes, error):
+            if not _fall_back(target, spec, sizes, error):
                 raise
 
 
@@ -88,8 +92,8 @@ def forget() -> None:
     for remembered in (select, _launcher, target_of):
         remembered.cache_clear()
     plans.PLANS.clear()
-    _recorded.clear()
-    _older.clear()
+    _listed.clear()
+    _fallbacks.clear()
     records.forget()
 
 

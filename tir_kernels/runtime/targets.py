@@ -20,7 +20,7 @@ class Target:
         return records.choose(spec, sizes, self.card, self.arch)
 
     def relatives(self, kernel: Kernel, spec: Spec) -> list[Kernel]:
-        """What to build behind a missing kernel, so that a later change of sizes need not wait for a compiler.
+        """What to build in the background after a missing kernel, so that other sizes need not wait for a compiler.
 
         Those of other specs come first, because the same call may want them next: the merge of split keys, say.
         """

@@ -30,8 +30,8 @@ def export(pool: Pool, size: int, limits: Limits) -> int:
     goals = {search: min(len(journal.trials[search.task]) + size, limits.trials) for search in pool.searches}
     for search in pool.searches:
         pool.learn(search)
-    while hungry := [search for search, goal in goals.items() if len(search.asked) < goal and not search.exhausted]:
-        search = min(hungry, key=lambda each: len(each.asked))
+    while wanting := [search for search, goal in goals.items() if len(search.asked) < goal and not search.exhausted]:
+        search = min(wanting, key=lambda each: len(each.asked))
         pool.propose(search, min(ROUND, goals[search] - len(search.asked)))
     batch = {search.task: pool.waiting(search) for search in pool.searches}
     outputs = Outputs(store_in(journal), frozenset({"cuda"}))
@@ -73,8 +73,8 @@ def _read(path: Path) -> Batch:
             warnings.warn(f"another release emitted the kernels of {path}: they are emitted again", stacklevel=1)
         for row in document["tasks"]:
             task = Task(Card(*row["card"]), row["arch"], tuple(map(listing.call_from_json, row["calls"])))
-            kind = task.usual.spec.config_type
-            batch[task] = [task.kernel(listing.record_from_json(kind, values)) for values in row["configs"]]
+            config_type = task.baseline.spec.config_type
+            batch[task] = [task.kernel(listing.record_from_json(config_type, values)) for values in row["configs"]]
     except (LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{path} cannot be measured ({error}): export it again") from None
     return batch

@@ -16,8 +16,8 @@ class Failure(Exception):
     """A call raised, crashed its process or ran out of time."""
 
 
-def _settle() -> None:
-    """In a process group of its own, which ends whole, with any compiler that it started, when the parent does."""
+def _end_with_parent() -> None:
+    """Runs in the child. It starts a process group, which is killed whole when the parent ends."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
@@ -33,7 +33,7 @@ class Child:
         self._start()
 
     def _start(self) -> None:
-        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _settle)
+        self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _end_with_parent)
         self.pid: Future[int] = self.pool.submit(os.getpid)
 
     def _kill(self) -> None:
@@ -42,7 +42,7 @@ class Child:
         self.pool.shutdown(wait=False, cancel_futures=True)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
-        """The process is replaced after any exception, since a kernel's fault takes the GPU from it for good."""
+        """The process is replaced after any exception, since after a kernel's fault its CUDA context is unusable."""
         try:
             self.pid.result()  # starting does not count towards the time
             return self.pool.submit(function, *arguments).result(seconds)

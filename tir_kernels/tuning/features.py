@@ -8,7 +8,7 @@ from tir_kernels.kinds.kind import Sizes, tuning_of
 from tir_kernels.specs import BYTES, Card, Kernel
 
 REGISTERS = 65536  # of a multiprocessor, on every card since Kepler
-BOOKKEEPING = 56  # registers of a thread that go on addresses and on operands in flight, roughly
+OTHER_REGISTERS = 56  # registers of a thread that go on addresses and on operands in flight, roughly
 
 
 def features(kernel: Kernel, sizes: Sizes, card: Card) -> list[float]:
@@ -16,7 +16,7 @@ def features(kernel: Kernel, sizes: Sizes, card: Card) -> list[float]:
     config: Any = kernel.config
     tuning = tuning_of(kernel.spec)
     block, grid = tuning.block(config, kernel.spec), tuning.grid(config, kernel.spec, sizes, card)
-    shared, registers = config.shared_bytes(kernel.spec), block.held + BOOKKEEPING
+    shared, registers = config.shared_bytes(kernel.spec), block.held + OTHER_REGISTERS
     resident = max(min(card.shared_bytes // shared, REGISTERS // (block.threads * min(registers, 255))), 1)
     load = grid.blocks / card.multiprocessors
     balance, last_wave = load / math.ceil(load), load / resident / math.ceil(load / resident)

@@ -18,7 +18,7 @@ Outcome = float | str  # seconds, or why the candidate was dropped
 Race = dict[Kernel | None, Laps]
 
 
-def mend(path: Path) -> None:
+def drop_partial_line(path: Path) -> None:
     """Removes the half line that a process leaves if it is killed while it appends."""
     if path.exists() and (content := path.read_bytes()) and not content.endswith(b"\n"):
         with path.open("r+b") as file:
@@ -32,7 +32,7 @@ class Journal:
         self.path = folder / NAME
         self.trials: dict[Task, dict[Kernel, Outcome]] = defaultdict(dict)
         self.races: dict[Task, Race] = {}  # the latest
-        mend(self.path)
+        drop_partial_line(self.path)
         by_key = {task.key: task for task in tasks}
         for line in self.path.read_bytes().splitlines() if self.path.exists() else ():
             with suppress(LookupError, TypeError, ValueError):  # of other tasks, or damaged and so measured again
@@ -42,7 +42,7 @@ class Journal:
 
     def _take(self, task: Task, row: dict[str, Any]) -> None:
         def kernel(values: dict[str, Any]) -> Kernel:
-            return task.kernel(record_from_json(task.usual.spec.config_type, values))
+            return task.kernel(record_from_json(task.baseline.spec.config_type, values))
 
         if "race" in row:
             self.races[task] = {config and kernel(config): laps for config, laps in row["race"]}

@@ -15,8 +15,10 @@ from tir_kernels.tuning.forcing import companions
 from tir_kernels.tuning.journal import Journal, Outcome, Race
 from tir_kernels.tuning.tasks import Task
 
-PREPARATION = 300  # seconds, for a task's operands and the heuristic's own kernel
-SLOWEST = 200  # times the heuristic's call, added to a candidate's timeout: it is called some ten times
+PREPARATION_SECONDS = 300  # for a task's operands and the heuristic's own kernel
+# A candidate's timeout grows by this many times the baseline's time. It is called some ten times, so one that is up to
+# twenty times slower is still measured.
+SLOWEST = 200
 
 
 def store_in(journal: Journal) -> Store:
@@ -26,8 +28,8 @@ def store_in(journal: Journal) -> Store:
 
 def needs(task: Task, kernel: Kernel) -> list[Kernel]:
     """All that must be built before this kernel can be measured, itself last."""
-    usual = [task.untuned(workload) for workload in task.workloads]
-    return [*usual, *(other for each in (*usual, kernel) for other in companions(task, each)), kernel]
+    baseline = [task.untuned(workload) for workload in task.workloads]
+    return [*baseline, *(other for each in (*baseline, kernel) for other in companions(task, each)), kernel]
 
 
 class Lab:
@@ -37,7 +39,7 @@ class Lab:
         self.children = deque(Child() for _ in range(1 if card == CPU else 2))
         self.builders = Builders(self.store, card, jobs)
         self.pending: dict[tuple[Task, Kernel], list[Future[int | str]]] = {}
-        self.faults: dict[Kernel, str] = {}  # each costs a new process, so it is not tried for another task
+        self.faults: dict[Kernel, str] = {}  # a crash or hang costs a new process, so no other task tries that kernel
         self.abandoned: dict[Task, str] = {}  # not journalled: the cause lies with the machine more often than not
 
     def close(self) -> None:
@@ -57,7 +59,7 @@ class Lab:
         return len({kernel for _, kernel in self.pending})
 
     def submit(self, task: Task, kernel: Kernel) -> None:
-        for each in (task.usual, kernel):
+        for each in (task.baseline, kernel):
             if not (each in self.journal.trials[task] or (task, each) in self.pending or task in self.abandoned):
                 self.pending[task, each] = [self.builders.submit(needed) for needed in needs(task, each)]
 
@@ -76,8 +78,8 @@ class Lab:
             self.pending = {pair: builds for pair, builds in self.pending.items() if pair[0] != task}
 
     def _limit(self, task: Task) -> float:
-        usual = self.journal.times(task).get(task.usual)
-        return PREPARATION if usual is None else self.timeout + SLOWEST * usual * len(task.workloads)
+        baseline = self.journal.times(task).get(task.baseline)
+        return PREPARATION_SECONDS if baseline is None else self.timeout + SLOWEST * baseline * len(task.workloads)
 
     def _outcome(self, task: Task, kernel: Kernel, builds: list[int | str]) -> Outcome:
         """Raises `Failure` if the fault is not the candidate's."""
@@ -88,14 +90,14 @@ class Lab:
             return spills
         if spills > int(others[0]) and kernel not in task.heuristic_kernels:
             return f"spills: {spills} bytes of registers"
-        if kernel in self.faults and kernel != task.usual:
+        if kernel in self.faults and kernel != task.baseline:
             return self.faults[kernel]
-        self._call(PREPARATION, measuring.prepare, task)
+        self._call(PREPARATION_SECONDS, measuring.prepare, task)
         try:
             outcome = self._call(self._limit(task), measuring.trial, task, kernel)
         except Failure as failure:
             outcome = self.faults[kernel] = str(failure)
-        if isinstance(outcome, str) and kernel == task.usual:
+        if isinstance(outcome, str) and kernel == task.baseline:
             raise Failure(f"the heuristic's own kernel is {outcome}")
         return outcome
 
@@ -109,7 +111,7 @@ class Lab:
         try:
             if failed := [result for each in builds if isinstance(result := each.result(), str)]:
                 raise Failure(failed[0])
-            self._call(PREPARATION, measuring.prepare, task)
+            self._call(PREPARATION_SECONDS, measuring.prepare, task)
             return self._call(self._limit(task) * (len(kernels) + 1), measuring.race, task, kernels)
         except Failure as failure:
             self.abandoned[task] = f"the final race {failure}"

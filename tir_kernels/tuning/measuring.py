@@ -43,7 +43,11 @@ def running(task: Task, kernel: Kernel, store: Store) -> Iterator[None]:
 
 
 def error_of(task: Task, kernel: Kernel, store: Store) -> float:
-    """Over the tolerance. Each kernel has inputs of its own, or it could pass on what the last one left in memory."""
+    """The kernel's largest error, as a multiple of the tolerance.
+
+    Each kernel gets inputs of its own. Otherwise one that wrote nothing could pass, on the results that the kernel
+    before it left in reused memory.
+    """
     if kernel not in _errors:
         torch.manual_seed(zlib.crc32(key(kernel).encode()))
         with running(task, kernel, store):
@@ -68,7 +72,7 @@ def prepare(task: Task, store: Store) -> None:
     device = device_of(task)
     if device.type == "cuda" and torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[1] / 2:
         _prepared.clear()
-    error_of(task, task.usual, store)
+    error_of(task, task.baseline, store)
     for workload in task.workloads:
         with running(task, task.untuned(workload), store):
             _prepared[workload] = _calls(workload, device)
@@ -77,7 +81,7 @@ def prepare(task: Task, store: Store) -> None:
 
 
 def _sampler(task: Task, workload: Workload, kernel: Kernel, store: Store) -> meters.Sampler:
-    """Seconds a call."""
+    """A function that measures the seconds of one call."""
     calls = _prepared[workload]
 
     def on_cpu() -> float:
@@ -101,7 +105,7 @@ def trial(task: Task, kernel: Kernel, store: Store) -> float | str:
 
 
 def _agrees(task: Task, workload: Workload, kernel: Kernel, store: Store) -> bool:
-    """At full size too, where a missing barrier shows that a small input hides."""
+    """Compares with the baseline at full size, where a missing barrier may show that the small checked inputs hide."""
     results = []
     for each in (kernel, task.untuned(workload)):
         with running(task, each, store):

@@ -22,12 +22,13 @@ from tir_kernels.specs.attention import PAGE_ROWS
 
 @dataclass(frozen=True)
 class Problem:
-    """The inputs that require a gradient get one."""
+    """A call to check and time, and its reference. If any input requires a gradient, the backward pass is timed."""
 
     operator: Callable[..., Any]
     formula: Callable[..., Any]
     inputs: list[Any]
-    streamed: int = 0  # bytes, where the time goes on reading them: such inputs must not stay in L2
+    # The inputs' bytes if the call is memory-bound, else 0. Timing then rotates copies, so that none stays in L2.
+    streamed: int = 0
 
 
 def gemm(workload: Workload, device: torch.device) -> Problem:
@@ -39,7 +40,8 @@ def gemm(workload: Workload, device: torch.device) -> Problem:
 
     def operand(rows: int, stored: str | None, transposed: bool, wanted: int) -> Tensor:
         height, length = (K, rows) if transposed else (rows, K)
-        x = randn(*[batches] * bool(batches), height, length).to(getattr(torch, stored or spec.dtype))
+        shape = (batches, height, length) if batches else (height, length)
+        x = randn(shape).to(getattr(torch, stored or spec.dtype))
         if alignment(x) > wanted:
             skip = wanted // x.element_size()
             x = x.new_empty(skip + x.numel())[skip:].view(x.shape).copy_(x)
@@ -55,7 +57,7 @@ def gemm(workload: Workload, device: torch.device) -> Problem:
     a = operand(M, spec.a_dtype, spec.a_transposed, spec.a_alignment)
     b = operand(N, spec.b_dtype, spec.b_transposed, spec.b_alignment)
     addend = [] if spec.addend is None else [randn(N) if spec.addend == "bias" else randn(M, N)]
-    streamed = (a.nbytes + b.nbytes) * (min(M, N) <= MEMORY_BOUND_ROWS)
+    streamed = a.nbytes + b.nbytes if min(M, N) <= MEMORY_BOUND_ROWS else 0
     ours, formula = partial(product, tk, tk.linear), partial(product, torch, reference.linear)
     return Problem(ours, formula, [a, b, *addend], streamed)
 
@@ -69,7 +71,9 @@ def quantized(workload: Workload, device: torch.device) -> Problem:
     def formula(x: Tensor, packed: tk.QuantizedWeight, *bias: Tensor) -> Tensor:
         return reference.linear(x, form.dequantize(codes).to(x.dtype), *bias, activation=spec.activation)
 
-    inputs = [randn(M, K), form.pack(codes), *[randn(N)] * bool(spec.addend)]
+    inputs = [randn(M, K), form.pack(codes)]
+    if spec.addend:
+        inputs.append(randn(N))
     return Problem(partial(tk.quantized_linear, activation=spec.activation), formula, inputs, N * K * spec.bits // 8)
 
 
@@ -109,7 +113,7 @@ def attention(workload: Workload, device: torch.device) -> Problem:
         if spec.layout == "paged":
             options["block_table"] = torch.randperm(B * pages, device=device).int().view(B, pages)
         pair = [partial(each, **options) for each in (tk.kvcache_attention, reference.kvcache_attention)]
-    streamed = (inputs[1].nbytes + inputs[2].nbytes) * (L <= 16 and not gradients)
+    streamed = inputs[1].nbytes + inputs[2].nbytes if L <= 16 and not gradients else 0
     return Problem(pair[0], lambda *inputs: pair[1](*inputs)[0], inputs, streamed)
 
 

@@ -21,7 +21,7 @@ from tvm.target import Target
 
 from tir_kernels.specs import Kernel
 from tir_kernels.tuning.features import features
-from tir_kernels.tuning.journal import Outcome, mend
+from tir_kernels.tuning.journal import Outcome, drop_partial_line
 from tir_kernels.tuning.tasks import Task
 
 FAILED = 1e10  # seconds, as MetaSchedule's database marks a failure
@@ -34,7 +34,7 @@ Point = tuple[int, ...]  # a trace's decisions: for each field, an index into it
 def open_database(folder: Path) -> ms.Database:
     paths = [folder / f"database_{name}.json" for name in ("workload", "tuning_record")]
     for path in paths:
-        mend(path)
+        drop_partial_line(path)
     return ms.database.JSONDatabase(*map(str, paths))
 
 
@@ -164,7 +164,7 @@ class Search:
                 eps_greedy=0.25,
             )
         module = self.sampling.module(f"{'xgboost' if model else 'random'} {seed}")
-        target = Target("llvm" if task.usual.arch == "cpu" else {"kind": "cuda", "arch": task.usual.arch})
+        target = Target("llvm" if task.baseline.arch == "cpu" else {"kind": "cuda", "arch": task.baseline.arch})
         # TuneContext's constructor first spends a minute on parsing TVM's stock intrinsics, none of which is used here.
         self.context = _ffi_api.TuneContext(module, target, space, strategy, task.key, 1, seed, lambda *message: None)
         _ffi_api.TuneContextInitialize(self.context)

@@ -117,7 +117,7 @@ def try_all(candidates: dict[Task, list[Kernel]], lab: Lab, limits: Limits) -> N
 def search_all(pool: Pool, lab: Lab, limits: Limits) -> None:
     deadline, goal = limits.deadline([search.task for search in pool.searches]), limits.trials
 
-    def is_hungry(search: "Search") -> bool:
+    def wants_candidates(search: "Search") -> bool:
         """A search that ran far ahead of its results would learn nothing from them."""
         ahead = max(ROUND, 2 * lab.jobs // len(pool.searches) - ROUND)
         ended = search.exhausted or len(search.asked) >= goal or search.task in lab.abandoned
@@ -126,8 +126,8 @@ def search_all(pool: Pool, lab: Lab, limits: Limits) -> None:
     with progress_bar() as progress:
         bar = progress.add_task("Tuning", total=goal * len(pool.searches))
         while time.monotonic() < deadline:
-            if lab.backlog < 1.5 * lab.jobs and (hungry := list(filter(is_hungry, pool.searches))):
-                search = min(hungry, key=lambda each: len(each.asked))
+            if lab.backlog < 1.5 * lab.jobs and (wanting := list(filter(wants_candidates, pool.searches))):
+                search = min(wanting, key=lambda each: len(each.asked))
                 for task, kernel in pool.propose(search, min(ROUND, goal - len(search.asked))):
                     lab.submit(task, kernel)
             elif lab.pending:

@@ -17,10 +17,11 @@ from tir_kernels.specs import CPU, Card, Config, Kernel, Spec
 
 @cache
 def legal(space: Space, base: Config, spec: Spec, card: Card) -> list[Config]:
-    """`base` gives the fields that the space does not name."""
+    """All configs of the space that keep its rule and fit the card. `base` gives the fields that it does not name."""
     rest = {name: value for name, value in vars(base).items() if name not in space.values}
-    kind: Any = type(base)
-    every = (kind(**rest, **dict(zip(space.values, point, strict=True))) for point in product(*space.values.values()))
+    config_type: Any = type(base)
+    points = product(*space.values.values())
+    every = (config_type(**rest, **dict(zip(space.values, point, strict=True))) for point in points)
     ruled = (config for config in every if space.rule(config, spec))
     return [config for config in ruled if card == CPU or config.shared_bytes(spec) <= card.shared_bytes]
 
@@ -28,15 +29,15 @@ def legal(space: Space, base: Config, spec: Spec, card: Card) -> list[Config]:
 @dataclass(frozen=True)
 class Task:
     card: Card
-    arch: str  # the target's
+    arch: str  # of the target. On sm_90a, the baseline may still be an sm_80 kernel.
     calls: tuple[Call, ...]
 
     @cached_property
     def key(self) -> str:
-        return hashlib.sha256(f"{code_digest(self.usual.spec)} {self!r}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{code_digest(self.baseline.spec)} {self!r}".encode()).hexdigest()[:16]
 
     def __str__(self) -> str:
-        return f"{self.usual.spec} at {', '.join('x'.join(map(str, sizes)) for _, sizes in self.calls)}"
+        return f"{self.baseline.spec} at {', '.join('x'.join(map(str, sizes)) for _, sizes in self.calls)}"
 
     @property
     def sizes(self) -> Sizes:
@@ -46,7 +47,8 @@ class Task:
         return kinds.choose(workload.spec, workload.sizes, self.card, self.arch)
 
     @cached_property
-    def usual(self) -> Kernel:
+    def baseline(self) -> Kernel:
+        """The kernel that the heuristic chooses, which a candidate has to beat."""
         return self.untuned(self.workloads[0])
 
     @cached_property
@@ -54,7 +56,7 @@ class Task:
         return [workload for spec, sizes in self.calls for workload in tuning_of(spec).workloads(spec, sizes)]
 
     def kernel(self, config: Config) -> Kernel:
-        return replace(self.usual, config=config)
+        return replace(self.baseline, config=config)
 
     def record(self, kernel: Kernel) -> records.Record:
         return records.Record(self.card, kernel, records.bucket(self.sizes))
@@ -62,13 +64,13 @@ class Task:
     @cached_property
     def heuristic_kernels(self) -> list[Kernel]:
         """The heuristic's kernels for any sizes. They are built in any case, so choosing one costs no compilation."""
-        kernels = kinds.kernels_for(self.usual.spec, self.card, self.arch)
+        kernels = kinds.kernels_for(self.baseline.spec, self.card, self.arch)
         return [kernel for kernel in kernels if kernel == self.kernel(kernel.config)]
 
     @cached_property
     def seeds(self) -> list[Kernel]:
         """What is measured before any search: the heuristic's choice first, and the record in use."""
-        recorded = records.replacing(self.usual, self.card)
+        recorded = records.replacing(self.baseline, self.card)
         current = [record.kernel for record in recorded.values() if record.bucket == records.bucket(self.sizes)]
         others = [*self.heuristic_kernels, *(record.kernel for record in recorded.values())]
         suited = [kernel for kernel in others if self.suits(kernel.config)]
@@ -76,23 +78,23 @@ class Task:
 
     @property
     def space(self) -> Space:
-        return kinds.space_of(self.usual) or Space({})
+        return kinds.space_of(self.baseline) or Space({})
 
     @cached_property
     def configs(self) -> list[Config]:
         """All that the search may propose."""
-        base = replace(self.usual.config, **{name: values[0] for name, values in self.space.values.items()})
-        own = [self.usual.config, *filter(self.suits, legal(self.space, base, self.usual.spec, self.card))]
+        base = replace(self.baseline.config, **{name: values[0] for name, values in self.space.values.items()})
+        own = [self.baseline.config, *filter(self.suits, legal(self.space, base, self.baseline.spec, self.card))]
         return list(dict.fromkeys(own))
 
     def grid(self, config: Config) -> Grid:
-        return tuning_of(self.usual.spec).grid(config, self.usual.spec, self.sizes, self.card)
+        return tuning_of(self.baseline.spec).grid(config, self.baseline.spec, self.sizes, self.card)
 
     def suits(self, config: Any) -> bool:
         """Whether a config stands a chance at these sizes, going by how it compares with the heuristic's."""
-        grid, usual = self.grid(config), self.grid(self.usual.config)
+        grid, baseline = self.grid(config), self.grid(self.baseline.config)
         if self.card == CPU:
-            return grid.useful >= 0.5 * usual.useful
+            return grid.useful >= 0.5 * baseline.useful
         full = self.card.multiprocessors
         if config.split:
             if not any(kernel.config.split for kernel in self.heuristic_kernels):
@@ -101,8 +103,8 @@ class Task:
             if grid.steps == whole.steps and grid.blocks >= whole.blocks:  # nothing would be split or shared
                 return False
         return (
-            grid.useful >= 0.55 * usual.useful
-            and min(usual.blocks, full) / 3 <= grid.blocks <= max(4 * full, 2.5 * usual.blocks)
+            grid.useful >= 0.55 * baseline.useful
+            and min(baseline.blocks, full) / 3 <= grid.blocks <= max(4 * full, 2.5 * baseline.blocks)
             and (getattr(config, "slices", 1) == 1 or grid.blocks <= 8 * full)
             and (getattr(config, "group", 8) == 8 or grid.blocks > 2 * full)  # else all start at once, in any order
         )

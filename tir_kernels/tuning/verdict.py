@@ -25,7 +25,10 @@ def microseconds(race: Race, kernel: Kernel | None) -> float:
 
 
 def is_faster(race: Race, kernel: Kernel) -> bool:
-    """By the margin, on no workload slower, and ahead in all rounds but one, which chance does once in 170 races."""
+    """Whether the kernel wins by the margin, is slower on no workload, and is ahead in all rounds but at most one.
+
+    A kernel that is no faster would be ahead so often by chance once in 170 races.
+    """
     ours, theirs = race[kernel], race[None]
     rounds = zip(zip(*ours, strict=True), zip(*theirs, strict=True), strict=True)
     return (
@@ -36,14 +39,15 @@ def is_faster(race: Race, kernel: Kernel) -> bool:
 
 
 def within_limit(gains: Gains, limit: int) -> Gains:
-    """A spec's first call compiles all its recorded kernels. So each spec gets at most `limit` new ones, the most
-    useful first. The heuristic's own, and those that other buckets' records keep in use, are free.
+    """A spec's first call starts to build all its recorded kernels. So each spec gets at most `limit` new ones.
+
+    The most useful go first. The heuristic's own, and those that other buckets' records keep in use, do not count.
     """
     kept: Gains = {}
-    for spec, arch in {(task.usual.spec, task.usual.arch) for task in gains}:
-        tasks = [task for task in gains if (task.usual.spec, task.usual.arch) == (spec, arch)]
+    for spec, arch in {(task.baseline.spec, task.baseline.arch) for task in gains}:
+        tasks = [task for task in gains if (task.baseline.spec, task.baseline.arch) == (spec, arch)]
         tuned = {records.bucket(task.sizes) for task in tasks}
-        recorded = records.replacing(tasks[0].usual, tasks[0].card).values()
+        recorded = records.replacing(tasks[0].baseline, tasks[0].card).values()
         allowed = {*tasks[0].heuristic_kernels, *(record.kernel for record in recorded if record.bucket not in tuned)}
         for _ in range(limit):
             best = {task: max([1.0, *(g for k, g in gains[task].items() if k in allowed)]) for task in tasks}
@@ -63,11 +67,11 @@ def run_races(tasks: list[Task], lab: Lab, limit: int) -> None:
     """The best of many noisy trials is partly luck, so only a fresh race decides."""
     gains: Gains = {}
     for task in tasks:
-        if task.usual in (times := lab.journal.times(task)) and task not in lab.abandoned:
-            gains[task] = {kernel: times[task.usual] / t for kernel, t in times.items() if t < times[task.usual]}
+        if task.baseline in (times := lab.journal.times(task)) and task not in lab.abandoned:
+            gains[task] = {kernel: times[task.baseline] / t for kernel, t in times.items() if t < times[task.baseline]}
     for task, allowed in within_limit(gains, limit).items():
         finalists = list(dict.fromkeys([*_best(gains[task], FINALISTS), *_best(allowed, FINALISTS)]))
-        current = records.find(task.usual, task.sizes, task.card)
+        current = records.find(task.baseline, task.sizes, task.card)
         if current and current.kernel in lab.journal.times(task) and current.kernel not in finalists:
             finalists.append(current.kernel)
         if not {None, *finalists} <= set(lab.journal.races.get(task, ())) and (race := lab.race(task, finalists)):
@@ -81,9 +85,9 @@ def write_records(tasks: list[Task], journal: Journal, limit: int, path: Path) -
     winners = {task: next(iter(_best(allowed, 1)), None) for task, allowed in within_limit(gains, limit).items()}
     settled, rows = [], []
     for task, kernel in winners.items():
-        current = records.find(task.usual, task.sizes, task.card)
+        current = records.find(task.baseline, task.sizes, task.card)
         if kernel or (current and current.kernel in journal.trials[task]):
-            settled.append(task.record(task.usual))
+            settled.append(task.record(task.baseline))
         if kernel:
             notes = {"measured": [list(sizes) for _, sizes in task.calls], "gain": round(gains[task][kernel], 3)}
             rows.append(task.record(kernel).to_json() | notes)

@@ -1,4 +1,8 @@
-"""A running product's registers may not be touched, not even to be copied. So each accumulator becomes one buffer."""
+"""Merges the copies of each accumulator into one buffer.
+
+A definition gives a sum a new buffer at each step, and copies it back. But wgmma writes its registers asynchronously,
+and nothing may touch them while it runs, not even such a copy.
+"""
 
 from typing import Any
 
@@ -38,12 +42,13 @@ def keep_in_place(body: Stmt) -> Stmt:
         names = {kept}
         for _ in copies:
             names.update(*(pair for pair in copies if names & set(pair)))
-        check_lives(program, names)
+        check_lifetimes(program, names)
         moves |= dict.fromkeys(names, (kept, list))
     return tidy(reindex(body, moves))
 
 
-def check_lives(program: list[Stmt], names: set[Buffer]) -> None:
+def check_lifetimes(program: list[Stmt], names: set[Buffer]) -> None:
+    """Refuses to merge buffers of which an old value is still needed after a new one has been written."""
     current = set(names)  # those whose value the one buffer holds
     for stmt in program:
         if stale := (reads(stmt) & names) - current - writes(stmt):
@@ -53,7 +58,7 @@ def check_lives(program: list[Stmt], names: set[Buffer]) -> None:
 
 
 def tidy(body: Stmt) -> Stmt:
-    """Drop the copies that are now idle. A product that starts from zero needs no zeros."""
+    """Drops copies of a buffer to itself, and the zeroing before a product: its first wgmma can overwrite instead."""
     done: list[Stmt] = []
     for stmt in statements(body):
         if mark(stmt, SCAN):

@@ -1,4 +1,4 @@
-"""The consumers' program. A product runs on until something needs its registers or its tiles.
+"""The consumers' program. wgmma is asynchronous, so a product runs on until something needs its registers or tiles.
 
 Every fence, wait, barrier and release follows from what the statements read and write.
 """
@@ -37,14 +37,16 @@ ALL, FIRST_TURN = 1, 2  # named barriers; 0 is the whole block's
 
 
 def consume(body: Stmt, launch: Launch, rings: Rings, managed: list[Buffer]) -> tuple[Code, Stmt]:
-    """What runs once, and what runs for each tile. The uses of the `managed` buffers are in order already."""
+    """Gives the code that runs once, and that for each tile. The `managed` buffers have their own synchronization."""
     consumer = Consumer(body, launch, rings, managed)
     tile = unit([*consumer.lower(statements(body)), *consumer.wait(0)], **{SCAN: 1, marks.RINGS: managed})
     tile = barriers.insert_barriers(tile, Buffer.same_as).body
     meet = Evaluate(T.ptx.bar.sync(unsigned(ALL), unsigned(launch.threads)))
     tile = rewrite(tile, Evaluate, lambda stmt: meet if barriers.is_instruction(stmt, barriers.barrier()) else stmt)
-    takes_turns = any(mark(loop, marks.TURNS) for loop in find(body, For))
-    return [when([consumer.group == consumer.groups - 1], run([consumer.pass_turn()]))] * takes_turns, tile
+    if not any(mark(loop, marks.TURNS) for loop in find(body, For)):
+        return [], tile
+    # Ping-pong: each warpgroup waits for the one before it to pass the turn, so the last one has to start the round.
+    return [when([consumer.group == consumer.groups - 1], run([consumer.pass_turn()]))], tile
 
 
 def pin(touched: Collection[Buffer]) -> Code:
@@ -61,7 +63,7 @@ def pin(touched: Collection[Buffer]) -> Code:
 
 @dataclass
 class Product:
-    """One that may still be running, and the rings whose slots are free once it has ended."""
+    """A group of wgmma that may still be running, and the rings whose slots are free once it has ended."""
 
     reads: set[Buffer]
     writes: set[Buffer]
@@ -85,13 +87,15 @@ class Consumer:
                 code += self.rings.filled_by(stmt).take(FULL)
             elif mark(stmt, SCAN):
                 code += [] if mark(stmt, STEADY) else self.wait(0)
-                running = len(self.running)  # an iteration ends as it began
+                running = len(self.running)  # an iteration must end with as many products running as it began with
                 body = self.lower(statements(stmt.body), bool(mark(stmt, marks.TURNS)))
                 code.append(rebuilt(stmt, run([*body, *self.wait(running)])))
             elif n in products:
-                code += [self.await_turn()] * (turns and n == products[0])
+                if turns and n == products[0]:
+                    code.append(self.await_turn())
                 code += [*self.wait_for(stmt), self.issue(stmt)]
-                code += [self.pass_turn()] * (turns and n == products[-1])
+                if turns and n == products[-1]:
+                    code.append(self.pass_turn())
             else:
                 code += [*self.wait_for(stmt), stmt]
                 if self.passed.intersection(buffers(stmt, SHARED, BufferStore)):
@@ -127,7 +131,7 @@ class Consumer:
         return self.wait(clashes.index(True)) if any(clashes) else []
 
     def wait(self, keep: int) -> Code:
-        """For all but the newest `keep` products."""
+        """Waits for all but the newest `keep` products, and releases the slots that they were reading."""
         ended = self.running[: max(len(self.running) - keep, 0)]
         if not ended:
             return []
@@ -135,14 +139,14 @@ class Consumer:
         busy = {buffer for product in self.running for buffer in product.writes}
         code: Code = [T.ptx.wgmma.wait_group.sync.aligned(keep)]
         code += pin({buffer for product in ended for buffer in product.reads} - busy)
-        # To the barriers' pass, a product reads its tiles until here.
+        # A product reads its tiles until this wait, so `insert_barriers` has to count the wait as a read of them.
         tiles = [buffer for product in ended for buffer in product.reads & self.passed]
         releases = [part for product in ended for ring in product.releases for part in ring.release()]
         return [unit(code, **{marks.READS: tiles}), *releases]
 
 
 def is_last_reader(program: list[Stmt], place: int, tiles: set[Buffer]) -> bool:
-    """Of tiles that this same list of statements has loaded."""
+    """Whether the statement at `place` is the last to read what an earlier load in `program` put into the tiles."""
     fills = [n for n, stmt in enumerate(program) if writes(stmt) & tiles]
     start = max((n for n in fills if n <= place), default=None)
     if start is None or start == place or not is_load(program[start]):

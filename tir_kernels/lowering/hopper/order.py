@@ -41,11 +41,16 @@ def ordered(program: list[Stmt]) -> Stmt:
 
 
 def peel(scan: For) -> Stmt:
-    """The first step goes before the loop, and the last step's lagging statements after it."""
+    """Makes the statements marked LAG run one step late: in attention, step n's P V beside step n + 1's softmax.
+
+    So the rest of the first step goes before the loop, and the last step's lagging statements after it.
+    """
     program, step = statements(scan.body), scan.loop_var
     wanted = {buffer for stmt in program if mark(stmt, marks.LAG) for buffer in reads(stmt)}
     lags = [bool(mark(stmt, marks.LAG) or (is_load(stmt) and writes(stmt) <= wanted)) for stmt in program]
-    late, early = ([stmt for stmt, lag in zip(program, lags, strict=True) if lag == kind] for kind in (True, False))
+    late, early = (
+        [stmt for stmt, lag in zip(program, lags, strict=True) if lag == is_late] for is_late in (True, False)
+    )
     for n, stmt in enumerate(program):
         if lags[n] and any(conflict(stmt, other) and not lag for other, lag in zip(program[n:], lags[n:], strict=True)):
             raise ValueError(f"{writes(stmt).pop().name} cannot lag: its own step needs it")

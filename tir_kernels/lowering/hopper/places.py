@@ -15,7 +15,7 @@ SWIZZLES = {128: 1, 64: 2, 32: 3}  # a descriptor's code for a panel of so many 
 
 
 def address(element: TensorLoad) -> Expr:
-    """Of an element that no swizzle moves: the first of eight rows."""
+    """The element's 32-bit shared address. Its row must be a multiple of 8, since the swizzle moves all others."""
     return tirx.call_pure_extern("uint32", ADDRESS, T.address_of(element))
 
 
