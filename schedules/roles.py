@@ -42,6 +42,10 @@ class Blocks:
         """The blocks other than loads whose tile a product multiplies."""
         return [name for name in self.elementwise if name in (*self.left.values(), *self.right.values())]
 
+    def readers(self, name: str) -> list[str]:
+        """The other blocks that read what this one writes."""
+        return [other for other in self.roles if other != name and self.writes[name] in self.reads[other]]
+
     def fed_by(self, sources: Collection[str]) -> set[str]:
         """The blocks that write what those write, or what is computed from that, in any step."""
         tiles = {self.writes[name] for name in sources}

@@ -26,6 +26,11 @@ class Warps:
     whole_rows: bool = False  # the warps across the grid do not share out a row's columns, and each does them all
 
     @property
+    def across(self) -> int:
+        """Into how many bands a tile's columns are cut."""
+        return 1 if self.whole_rows else self.cols
+
+    @property
     def team(self) -> int:
         return WARP * self.rows * self.cols
 
@@ -81,14 +86,13 @@ def by_team(sch: Schedule, block: Block, warps: Warps) -> list[LoopRV]:
 def by_warp(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV]:
     """Each warp takes a band of the rows, and of the columns if there are any. Gives the loops over its share."""
     if not warps.grouped:
-        across = 1 if warps.whole_rows else warps.cols
-        return by_band(sch, loops, [(warps.rows, WARP * warps.cols), (across, WARP)])
+        return by_band(sch, loops, [(warps.rows, WARP * warps.cols), (warps.across, WARP)])
     rows, *cols = by_group(sch, loops, warps)
     return [*by_band(sch, [rows], [(4, WARP)]), *cols]
 
 
 def by_group(sch: Schedule, loops: Sequence[LoopRV], warps: Warps) -> list[LoopRV]:
-    return by_band(sch, loops, [(warps.rows // 4, GROUP * warps.cols), (warps.cols, GROUP)])
+    return by_band(sch, loops, [(warps.rows // 4, GROUP * warps.cols), (warps.across, GROUP)])
 
 
 def by_band(sch: Schedule, loops: Sequence[LoopRV], digits: Sequence[tuple[int, int]]) -> list[LoopRV]:

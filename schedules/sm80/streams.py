@@ -3,6 +3,7 @@
 from tvm.s_tir import Schedule
 from tvm.tirx import IterVar
 
+from tir_kernels.definitions.blocks import ACCUMULATED
 from tir_kernels.schedules.memory import copy_in, pipeline
 from tir_kernels.schedules.roles import Blocks, block_of, place_buffers
 from tir_kernels.schedules.sm80.steps import elementwise
@@ -25,9 +26,10 @@ def schedule_in_rows(sch: Schedule, spec: Spec, config: RowsConfig) -> None:
     """Threads lie along the rows, and read their parts all at once. Each works out its row's factors for itself."""
     threads = WARP * config.warps
     across = threads // min(config.rows, config.warps)
+    blocks = Blocks(sch)
     launch(sch)
-    place_buffers(sch)
-    for name in Blocks(sch).elementwise:
+    place_buffers(sch, shared=blocks.with_role(ACCUMULATED))  # sums that the threads have yet to add up together
+    for name in blocks.elementwise:
         rows, *rest = sch.get_loops(name)
         has_columns = bool(rest) and block_of(sch, name).iter_vars[1].iter_type == IterVar.DataPar
         if has_columns and extent(sch, rest[0]) == config.cols:

@@ -131,6 +131,11 @@ def tiles(*extents: Index, uneven: Expr | None = None) -> Iterator[list[Expr]]:
         yield at
 
 
+def skip_unless(has_work: Expr) -> None:
+    """A promise, made before a tile's first block: where this is false the tile writes nothing, so it need not run."""
+    let("has_work", T.likely(has_work))
+
+
 @contextmanager
 def scan(name: str, steps: Expr, *state: Buffer) -> Iterator[tuple[Expr, list[Buffer]]]:
     """A main loop that carries `state` from step to step. Gives the step's number, and a successor for each tile.
@@ -197,14 +202,16 @@ def add_up(target: Buffer, extent: Index, term: Formula, start: Formula = zero, 
 
 @dataclass(frozen=True)
 class View:
-    """A tile, perhaps seen transposed."""
+    """A tile, perhaps seen transposed, and perhaps only the first `width` of its stored columns."""
 
     buffer: Buffer
     transposed: bool = False
+    width: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         *outer, rows, cols = map(int, self.buffer.shape)
+        cols = self.width or cols
         return (*outer, cols, rows) if self.transposed else (*outer, rows, cols)
 
     def __getitem__(self, at: tuple[Index, ...]) -> Expr:
@@ -212,9 +219,9 @@ class View:
         return self.buffer[(*outer, j, i) if self.transposed else (*outer, i, j)]
 
 
-def transposed(tile: Buffer) -> View:
+def transposed(tile: Buffer, width: int | None = None) -> View:
     """The tile with its last two axes exchanged. Nothing moves: a product reads it the other way round."""
-    return View(tile, transposed=True)
+    return View(tile, transposed=True, width=width)
 
 
 def rescale_test(shape: Sequence[Index], test: Formula) -> None:
@@ -301,6 +308,7 @@ def store_rounded(name: str, shape: Sequence[Index], target: Buffer, place: Plac
     store(name, shape, target, place, lambda *at: result[at])
 
 
-def add_into(name: str, tile: Buffer, target: Buffer, place: Place) -> None:
-    """Add a tile to `target`, which other tiles add to as well."""
-    store(name, tile.shape, target, place, lambda *at: target[tuple(place(*at)[1])] + tile[at], ADD)
+def add_into(name: str, tile: Buffer, target: Buffer, place: Place, staged: bool = False) -> None:
+    """Add a tile to `target`, which other tiles add to as well. With `staged`, by way of a copy that TMA can send."""
+    terms = compute(f"{name}_tile", tile.shape, lambda *at: tile[at], role=RESULT) if staged else tile
+    store(name, tile.shape, target, place, lambda *at: target[tuple(place(*at)[1])] + terms[at], ADD)

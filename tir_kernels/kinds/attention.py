@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
 
-from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups
+from tir_kernels.kinds.fitting import EITHER, RESERVED, cover, first_fit, fits_warpgroups
 from tir_kernels.kinds.kind import (
     CPU_SCHEDULE,
     Backend,
@@ -16,21 +17,54 @@ from tir_kernels.kinds.kind import (
     Tuning,
     Workload,
     fixed,
+    helper,
     register,
 )
-from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, Merge, RowsConfig, Spec
-from tir_kernels.specs.attention import AttentionFeatures
+from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Merge, RowsConfig, Spec
+from tir_kernels.specs.attention import SHORTEST_PART, WIDEST_IN_ONE_WARP, AttentionFeatures
 
-WIDEST = 256  # the widest head whose output stays in registers
+WIDEST_IN_REGISTERS = 576  # of a 16-bit head. A wider one's output makes a round trip through memory at each step.
 SIZES = "B", "H", "Hkv", "L", "S"
-PREFILL, SMALL_PREFILL, LARGE_PREFILL, DECODE = "prefill", "prefill, 64 rows", "prefill, 192 rows", "decode"
+PREFILL, SMALL_PREFILL, LARGE_PREFILL = "prefill", "prefill, 64 rows", "prefill, 192 rows"
+DECODE = {rows: f"decode, {rows} rows" for rows in (16, 32, 64)}
+MOST_RESIDENT = 4  # decoding blocks on a multiprocessor: so many keep enough loads under way to fill the memory's pipe
 
 
+def fitting(spec: Attention, card: Card, tiles: list[AttentionConfig], together: int = 1) -> list[AttentionConfig]:
+    """The first that fits, as a list of one or none."""
+    # One stage loads the keys while it uses the values, which a tile that is both does not allow.
+    usable = [tile for tile in tiles if tile.stages > 1 or not tile.shares_tile(spec)]
+    usable = [tile for tile in usable if spec.value_dim % (16 * tile.warp_cols) == 0]
+    usable = [tile for tile in usable if tile.shared_bytes(spec) <= card.shared_bytes]
+    return [first_fit(spec, card, *usable, together=together)] if usable else []
+
+
+def wide_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
+    """Several warps share the output's columns, so that it stays in registers."""
+    in_chunks = AttentionConfig(64, 64, chunk=32 if spec.dtype == "float32" else 64)
+    configs = {PREFILL: first_fit(spec, card, in_chunks, replace(in_chunks, stream_q=True))}
+    if spec.dtype == "float32" or spec.widest > WIDEST_IN_REGISTERS:
+        return configs
+
+    def tiles(rows: int, warp_cols: int, *steps: tuple[int, int], split: bool = False) -> list[AttentionConfig]:
+        return [AttentionConfig(rows, cols, rows // 16, n, split=split, warp_cols=warp_cols) for cols, n in steps]
+
+    prefill = [*tiles(64, 2, (64, 1), (32, 2), (32, 1)), *tiles(32, 2, (32, 2), (32, 1))]
+    candidates = {PREFILL: fitting(spec, card, prefill)}
+    if not spec.dropout:
+        steps = (32, 2), (32, 1)
+        for rows in (16, 32):
+            by_columns = [tile for warp_cols in (4, 2) for tile in tiles(rows, warp_cols, *steps, split=True)]
+            candidates[DECODE[rows]] = fitting(spec, card, by_columns, together=2)
+        candidates[DECODE[64]] = fitting(spec, card, tiles(64, 2, (32, 3), *steps, split=True))
+    return configs | {name: found[0] for name, found in candidates.items() if found}
+
+
+@cache
 def mma_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     is_float32, widest = spec.dtype == "float32", spec.widest
-    if widest > WIDEST:
-        wide = AttentionConfig(64, 64, chunk=32 if is_float32 else 64)
-        return {"any": first_fit(spec, card, wide, replace(wide, stream_q=True))}
+    if widest > WIDEST_IN_ONE_WARP:
+        return wide_configs(spec, card)
     busy = is_float32 or spec.dropout or spec.softcap  # these need registers of their own
     if widest <= (64 if busy else 128) and not spec.dropout:
         rows, warps, together = 128, 4, 2
@@ -53,7 +87,7 @@ def mma_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         configs[SMALL_PREFILL] = replace(configs[PREFILL], rows=64, stages=1, hold_q=plain)
     if not spec.dropout:  # its draws are tied to tiles of consecutive queries
         decode = (AttentionConfig(16, cols, 1, stages, split=True) for cols, stages in ((32, 3), (32, 2), (16, 2)))
-        configs[DECODE] = first_fit(spec, card, *decode, together=2)
+        configs[DECODE[16]] = first_fit(spec, card, *decode, together=2)
     return configs
 
 
@@ -64,55 +98,84 @@ def is_decoding(sizes: Sizes, card: Card) -> bool:
     return (L <= 16 and (S > 256 or crowded)) or (L <= 64 and S > 1024 and not crowded)
 
 
+def most_decoded(sizes: Sizes) -> int:
+    """In a batch that mixes prefill and decoding, the most queries of a sequence that the decoding kernel takes."""
+    _, H, Hkv, _, _ = sizes
+    return max(16 * Hkv // H, 1)
+
+
+def decoding_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
+    """The smallest tile that holds all of a key head's rows, so that its keys are read once."""
+    _, H, Hkv, L, _ = sizes
+    available = [rows for rows, name in DECODE.items() if name in mma_configs(spec, card)]
+    return DECODE[next((rows for rows in available if rows * Hkv >= L * H), max(available, default=16))]
+
+
 def mma_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
     """Tiles of 64 queries are an eighth slower than those of 128, unless these idle the card or pad much."""
     B, H, _, L, _ = sizes
     if is_decoding(sizes, card):
-        return DECODE
+        return decoding_regime(spec, sizes, card)
     idles, pads = B * H * cover(L, 128) <= 1.5 * card.multiprocessors, 9 * cover(L, 64) < 16 * cover(L, 128)
     return SMALL_PREFILL if idles or pads else PREFILL
 
 
-def key_parts(config: AttentionConfig, sizes: Sizes, card: Card) -> int:
-    """Into how many parts the keys are split: enough for four blocks a multiprocessor, each with some steps to do."""
+class Division(NamedTuple):
+    on_device: bool  # by the sequences' lengths. Otherwise each has the same number of slots.
+    slots: int  # see `definitions.attention.split`
+
+
+def division(spec: Attention, config: AttentionConfig, sizes: Sizes, card: Card) -> Division:
+    """How decoding splits the keys: into as many parts as the card can run at once, each with some steps to do."""
     B, H, Hkv, L, S = sizes
-    tiles = B * Hkv * cover(L * (H // Hkv), config.rows)
-    return max(1, min(4 * card.multiprocessors // tiles, cover(S, 256)))
-
-
-def takes_wgmma(spec: AttentionFeatures) -> bool:
-    return spec.dtype != "float32" and spec.widest <= WIDEST and spec.layout != "paged" and not spec.dropout
+    resident = min(max((card.shared_bytes + RESERVED) // (config.shared_bytes(spec) + RESERVED), 1), MOST_RESIDENT)
+    at_once = max(resident * card.multiprocessors // (Hkv * cover(L * (H // Hkv), config.rows)), 1)
+    most = cover(S, SHORTEST_PART)
+    can_differ = spec.layout != "dense" and B > 1 and most > 2
+    if can_differ or spec.has_packed_queries:  # the tables also say where a packed sequence's results go
+        return Division(True, B + min(at_once, B * most))
+    return Division(False, B * max(min(at_once // B, most), 1))
 
 
 def hopper_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
-    if not takes_wgmma(spec):
+    if spec.dtype == "float32" or spec.widest > WIDEST_IN_REGISTERS:
         return {}
-    tile, narrow = partial(AttentionConfig, specialized=True), spec.widest <= 64
+    by_mma = mma_configs(spec, card)
+    decode = {name: config for name, config in by_mma.items() if config.split}
+    tile, narrow = partial(AttentionConfig, specialized=True, turns=True), spec.widest <= 64
+    if spec.widest > WIDEST_IN_ONE_WARP:
+        wide = [tile(64, cols, 4, stages, warp_cols=2) for cols, stages in ((32, 2), (32, 1))]
+        found = fitting(spec, card, wide) if spec.value_dim in (128, 256, 512) else []
+        return {PREFILL: found[0] if found else by_mma[PREFILL]} | decode
+    padded = 96 in (spec.head_dim, spec.value_dim) and 32 not in (spec.head_dim, spec.value_dim)
     most = 64 if spec.value_dim > 128 else 96 if spec.mask_bytes and not narrow else 128  # for the registers' sake
     tiles = [
-        tile(128, cols, 8, 3 if narrow else 2, outgoing=outgoing, ahead=ahead, turns=True)
+        tile(128, cols, 8, 3 if narrow else 2, outgoing=outgoing, ahead=ahead, padded=padded)
         for cols in (128, 96, 64, 32)
         for ahead, outgoing in ((True, 2), (False, 2), (False, 1))
         if cols <= most
     ]
-    configs = {PREFILL: first_fit(spec, card, *tiles), DECODE: mma_configs(spec, card)[DECODE]}
-    if narrow and not (spec.mask or spec.softcap or spec.formula):
+    configs = {PREFILL: first_fit(spec, card, *tiles)} | decode
+    if narrow and not (spec.mask or spec.softcap or spec.formula or spec.dropout):
         # A third warpgroup has a product to run while two take exponentials.
-        configs[LARGE_PREFILL] = tile(192, 128, 12, 3, ahead=True, turns=True)
+        configs[LARGE_PREFILL] = tile(192, 128, 12, 3, ahead=True)
     return configs
 
 
 def hopper_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
     B, H, _, L, _ = sizes
     if is_decoding(sizes, card):
-        return DECODE
+        return decoding_regime(spec, sizes, card)
     # The rows that the busiest multiprocessor gets. Each takes a fifth less time in the larger tile.
     large, usual = (cover(B * H * cover(L, rows), card.multiprocessors) * rows for rows in (192, 128))
     return LARGE_PREFILL if large < 1.25 * usual else PREFILL
 
 
 def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> list[Spec]:
-    return [Merge(spec.dtype)] if any(config.split for config in configs) else []
+    if not any(config.split for config in configs):
+        return []
+    divide = [DivideKeys("float32", spec.has_packed_queries, spec.layout == "varlen")] if spec.layout != "dense" else []
+    return [*divide, Merge(spec.dtype, sinks=spec.sinks)]
 
 
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
@@ -121,13 +184,18 @@ def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
 
 def block(config: AttentionConfig, spec: Attention) -> Block:
     rows = config.rows / config.warps
-    columns = config.cols + (config.chunk or spec.value_dim) + config.hold_q * spec.head_dim * BYTES[spec.dtype] / 4
-    return Block(32 * config.warps, rows * columns / 32, rows, config.cols)
+    columns = (
+        config.cols
+        + (config.chunk or spec.value_dim) / config.warp_cols
+        + config.hold_q * spec.head_dim * BYTES[spec.dtype] / 4
+    )
+    return Block(32 * config.warps * config.warp_cols, rows * columns / 32, rows, config.cols)
 
 
 def grid(config: AttentionConfig, spec: Attention, sizes: Sizes, card: Card) -> Grid:
     B, H, Hkv, L, S = sizes
-    parts = key_parts(config, sizes, card) if config.split else 1
+    on_device, slots = division(spec, config, sizes, card) if config.split else (False, B)
+    parts = max(slots // B - on_device, 1)
     tiles = Hkv * cover(L * H // Hkv, config.rows) if config.split else H * cover(L, config.rows)
     blocks, steps = B * tiles * parts, cover(cover(S, config.cols), parts)
     return Grid(blocks, steps, B * H * L * S / (blocks * steps * config.rows * config.cols))
@@ -169,11 +237,18 @@ def obstacle(spec: AttentionFeatures, sizes: Sizes) -> str | None:
 
 
 def merge_configs(spec: Merge, card: Card) -> dict[str, RowsConfig]:
-    """Split keys give many float32 parts of few rows, and `merge_attention` few parts of many."""
-    return {"any": RowsConfig(1, 128, parts=16) if spec.part_dtype != spec.dtype else FEW_PARTS}
+    """Split keys can give many float32 parts of few rows. `merge_attention` gives few parts."""
+    many_parts = {"few rows": RowsConfig(1, 128, parts=16)} if spec.part_dtype != spec.dtype else {}
+    return {"many rows": FEW_PARTS} | many_parts
+
+
+def merge_regime(spec: Merge, sizes: Sizes, card: Card) -> str:
+    """The one size is the elements of the result. With a thread for each, they should all be under way at once."""
+    return "few rows" if sum(sizes) <= 1024 * card.multiprocessors else "many rows"
 
 
 FEW_PARTS = RowsConfig(4, 128, parts=4)
+IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
 CPU_SPACE = Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128)})
 MMA_SPACE = Space(
     {
@@ -220,7 +295,8 @@ register(
         Merge,
         "tir_kernels.definitions.attention.merge:merge",
         cpu=Backend(CPU_SCHEDULE, fixed(FEW_PARTS)),
-        sm_80=Backend("tir_kernels.schedules.sm80.streams:schedule_in_rows", merge_configs),
+        sm_80=Backend(IN_ROWS, merge_configs, merge_regime),
         common=lambda dtype, head_dims, arch: [Merge(dtype, dtype)],
     )
 )
+register(helper(DivideKeys, "tir_kernels.definitions.attention.split:divide_keys", IN_ROWS, RowsConfig(1, 128)))

@@ -17,6 +17,9 @@ from tir_kernels.specs import (
     RowStatistics,
     Spec,
 )
+from tir_kernels.specs.attention import WIDEST_IN_ONE_WARP
+
+BY_KEY_HEAD, BY_QUERY_HEAD = "by key head", "by query head"
 
 
 def mma_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
@@ -26,7 +29,7 @@ def mma_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig
     wide += [BackwardConfig(32, 32, 2, 2, chunk=chunk, columns=64)]
     if spec.gradients == "mask":
         tiles = [BackwardConfig(64, 64), BackwardConfig(64, 32), BackwardConfig(64, 32, chunk=chunk)]
-    elif widest > attention.WIDEST:
+    elif widest > WIDEST_IN_ONE_WARP:
         tiles = wide
     elif spec.gradients == "q":
         tiles = [BackwardConfig(rows, cols, rows // 16) for rows, cols in ((128, 64), (64, 64), (64, 32))] + wide
@@ -41,48 +44,73 @@ def mma_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig
             tiles.insert(0, BackwardConfig(128, 32, 4, 2 if is_float32 else 1))
         elif not (is_float32 or spec.dropout or spec.softcap or spec.mask):
             tiles.insert(0, BackwardConfig(128, 64, 4, 2))
-    return {"any": first_fit(spec, card, *(tile for tile in tiles if divides(tile, spec)))}
+    return by_heads(spec, first_fit(spec, card, *(tile for tile in tiles if divides(tile, spec))))
 
 
 def divides(config: BackwardConfig, spec: AttentionBackward) -> bool:
     """Whether every product's tile can be shared evenly among the warps."""
     widths = config.width(spec.head_dim), config.width(spec.value_dim)
     pieces = config.cols // 16 * (widths[0] // 16)
-    shares_dq = spec.gradients != "qkv" or pieces % (config.warp_rows * config.warp_cols) == 0
+    shares_dq = not spec.adds_dq or pieces % (config.warp_rows * config.warp_cols) == 0
     return shares_dq and all(width % (16 * config.warp_cols) == 0 for width in widths)
 
 
+def by_heads(spec: AttentionBackward, config: BackwardConfig) -> dict[str, BackwardConfig]:
+    """A kernel that adds to dq in no fixed order may as well do so for dk and dv."""
+    return {BY_KEY_HEAD: config} | ({BY_QUERY_HEAD: replace(config, split=True)} if spec.adds_dq else {})
+
+
+def regime(spec: AttentionBackward, sizes: Sizes, card: Card) -> str:
+    """Grouped heads are taken apart if the key heads alone would idle the card, or a group would not stay in L2."""
+    B, H, Hkv, L, S = sizes
+    idles, is_long = B * Hkv * cover(S, 128) < 2 * card.multiprocessors, min(L, S) > 4096
+    return BY_QUERY_HEAD if Hkv < H and (idles or is_long) else BY_KEY_HEAD
+
+
+def passes(spec: AttentionBackward, arch: str) -> tuple[str, ...]:
+    return PASSES.get(spec.head_dim, ("qkv",))
+
+
+PASSES: dict = {}
+
+
 def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
-    if not attention.takes_wgmma(spec) or spec.gradients == "mask" or spec.head_dim != spec.value_dim:
+    if spec.dtype == "float32" or spec.widest > WIDEST_IN_ONE_WARP or spec.gradients == "mask":
         return {}
-    tile = partial(BackwardConfig, specialized=True)
-    tiles = {
-        64: [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)],
-        128: [tile(128, 64, 8, outgoing=2), tile(128, 64, 8)],
-        256: [tile(64, 64, 4, 2)],
-    }
-    fitting = [each for each in tiles.get(spec.head_dim, []) if each.shared_bytes(spec) <= card.shared_bytes]
-    return {"any": fitting[0]} if fitting else {}
+    # Two warpgroups share dq's columns, and each needs at least 32.
+    padded = 96 in (spec.head_dim, spec.value_dim) or spec.head_dim == 32
+    tile = partial(BackwardConfig, specialized=True, padded=padded, bulk_add=spec.adds_dq)
+    if spec.widest <= 64:
+        tiles = [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)]
+    elif spec.widest <= 128 or spec.gradients in ("qk", "v"):
+        tiles = [tile(128, 64, 8, outgoing=2), tile(128, 64, 8), tile(128, 64, 8, bulk_add=False)]
+    else:
+        tiles = [tile(64, 64, 4, 2), tile(64, 64, 4, 2, bulk_add=False)]
+    fitting = [each for each in tiles if each.shared_bytes(spec) <= card.shared_bytes]
+    return by_heads(spec, fitting[0]) if fitting else {}
+
+
+def companions(spec: AttentionBackward, configs: list[BackwardConfig], arch: str) -> list[Spec]:
+    return [QueryGradient(spec.dtype, tiled=not config.bulk_add) for config in configs if spec.adds_dq]
 
 
 def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:
     """Where the CPU took two kernels for all three gradients, a GPU takes one, and one more to finish dQ."""
     if spec.gradients == "kv" and replace(spec, gradients="q") in listed:
-        return [replace(spec, gradients="qkv"), QueryGradient(spec.dtype)]
+        return [replace(spec, gradients="qkv")]
     return []
 
 
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
     """All that a training step launches, the forward pass included."""
     gradients = ("q", "kv") if arch == "cpu" else ("qkv",)
-    helpers = [RowStatistics(dtype)] if arch == "cpu" else [RowStatistics(dtype), QueryGradient(dtype)]
     backward = [AttentionBackward(dtype, dim, dim, gradients=names) for dim in head_dims for names in gradients]
-    return [*attention.common(dtype, head_dims, arch), *backward, *helpers]
+    return [*attention.common(dtype, head_dims, arch), *backward, RowStatistics(dtype)]
 
 
 def block(config: BackwardConfig, spec: AttentionBackward) -> Block:
     threads, width = 32 * config.warp_rows * config.warp_cols, config.width(spec.head_dim)
-    gradients = {"qkv": 2, "mask": 0}.get(spec.gradients, len(spec.gradients))  # that are summed in registers
+    gradients = {"qkv": 2, "qk": 1, "mask": 0}.get(spec.gradients, len(spec.gradients))  # that are summed in registers
     operands = config.hold * config.warp_cols * (1 if spec.gradients in ("qkv", "v") else 2) * BYTES[spec.dtype] / 4
     held = config.rows * (2 * config.cols + (gradients + operands) * width) / threads
     return Block(threads, held, config.rows / config.warp_rows, config.cols / config.warp_cols)
@@ -92,6 +120,8 @@ def grid(config: BackwardConfig, spec: AttentionBackward, sizes: Sizes, card: Ca
     B, H, Hkv, L, S = sizes
     if spec.gradients in ("q", "mask"):
         blocks, steps = B * H * cover(L, config.rows), cover(S, config.cols)
+    elif config.split:
+        blocks, steps = B * H * cover(S, config.rows), cover(L, config.cols)
     else:
         blocks, steps = B * Hkv * cover(S, config.rows), H // Hkv * cover(L, config.cols)
     return Grid(blocks, steps, B * H * L * S / (blocks * steps * config.rows * config.cols))
@@ -136,8 +166,9 @@ register(
         AttentionBackward,
         "tir_kernels.definitions.attention.backward:attention_backward",
         cpu=Backend(CPU_SCHEDULE, fixed(BackwardConfig(32, 32, staged=True)), space=CPU_SPACE),
-        sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule_backward", mma_configs, space=MMA_SPACE),
-        sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule_backward", hopper_configs, space=WGMMA_SPACE),
+        sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule_backward", mma_configs, regime, MMA_SPACE),
+        sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule_backward", hopper_configs, regime, WGMMA_SPACE),
+        companions=companions,
         on_gpu=on_gpu,
         common=common,
         tuning=replace(attention.TUNING, block=block, grid=grid),

@@ -106,8 +106,12 @@ def size_bytes(buffer: Buffer) -> int:
     return math.prod(shape_of(buffer)) * item_bytes(buffer)
 
 
-def like(buffer: Buffer, shape: Sequence[Expr | int], scope: str = "") -> Buffer:
-    return tirx.decl_buffer(list(shape), buffer.dtype, buffer.name, scope=scope or buffer.scope(), layout=None)
+def like(buffer: Buffer, shape: Sequence[Expr | int], scope: str = "", panel: int = 0) -> Buffer:
+    """A buffer has no annotations, so the width that a PANEL mark gave it is kept in its unused `offset_factor`."""
+    offsets = {"offset_factor": panel or buffer.offset_factor, "elem_offset": 0}
+    return tirx.decl_buffer(
+        list(shape), buffer.dtype, buffer.name, scope=scope or buffer.scope(), layout=None, **offsets
+    )
 
 
 def reindex(root: Any, moves: Moves) -> Any:

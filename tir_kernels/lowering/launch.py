@@ -12,7 +12,7 @@ from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, PrimFunc, Stm
 from tir_kernels.definitions.blocks import UNEVEN
 from tir_kernels.intrinsics.warp import LOCAL, THREADS, WARP
 from tir_kernels.lowering import marks
-from tir_kernels.lowering.ir import find, mark, rebuilt, sequence, statements, substitute, unsigned, when
+from tir_kernels.lowering.ir import find, is_call, mark, rebuilt, sequence, statements, substitute, unsigned, when
 from tir_kernels.lowering.tiles import TileOrder
 
 Digit = tuple[int, int]  # (stride, extent): thread // stride % extent
@@ -110,6 +110,15 @@ def started_early(func: PrimFunc) -> PrimFunc:
     return func.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"])
 
 
+def skipping_empty_tiles(program: Stmt) -> Stmt:
+    """All that follows a definition's `skip_unless` goes under its condition."""
+    stmts = statements(program)
+    for n, stmt in enumerate(stmts):
+        if isinstance(stmt, Bind) and is_call(stmt.value, "likely"):
+            return sequence([*stmts[:n], when([stmt.value.args[0]], sequence(stmts[n + 1 :]))])
+    return program
+
+
 def wrap(body: Stmt, launch: Launch) -> Stmt:
     thread, warp = unsigned(launch.thread), Var("warp", "uint32")
     start: list[Stmt] = []
@@ -125,7 +134,9 @@ def wrap(body: Stmt, launch: Launch) -> Stmt:
         launch.host += order.host
         start += [*order.locate(launch.block), *launch.follow()]
     # Told that one block a multiprocessor will do, ptxas spends registers on hiding latency.
-    body = AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), sequence([*start, body]))
+    body = AttrStmt(
+        0, "tirx.launch_bounds_min_blocks_per_sm", T.int32(1), sequence([*start, skipping_empty_tiles(body)])
+    )
     axes = [(launch.thread, "threadIdx.x", launch.threads + launch.producers), (launch.block, "blockIdx.x", blocks)]
     axes += [(Var("rank", "int32"), "clusterCtaIdx.x", launch.cluster)] * (launch.cluster > 1)
     for var, tag, extent in axes:

@@ -8,6 +8,7 @@ from tvm.ir import Call, Expr
 from tvm.tirx import Buffer, Stmt
 
 from tir_kernels.intrinsics.warp import SHARED
+from tir_kernels.lowering import marks
 from tir_kernels.lowering.invariants import invariant
 from tir_kernels.lowering.ir import (
     buffers,
@@ -15,6 +16,7 @@ from tir_kernels.lowering.ir import (
     is_call,
     item_bytes,
     like,
+    mark,
     mentions,
     partition,
     reindex,
@@ -83,10 +85,18 @@ def place_tiles(body: Stmt, launch: Launch, pool: Pool) -> Stmt:
     return sequence([*declarations, reindex(rewrite(body, Call, in_bytes), moves)])
 
 
+def narrow_panels(body: Stmt) -> Stmt:
+    moves = {}
+    for load in (loop for loop in find(body, tirx.For) if mark(loop, marks.PANEL)):
+        (tile,) = buffers(load, SHARED, tirx.BufferStore)
+        moves[tile] = like(tile, tile.shape, panel=int(mark(load, marks.PANEL))), list
+    return reindex(body, moves)
+
+
 def panel_of(tile: Buffer) -> int | None:
     """The columns of a panel, if the tile is swizzled. Words are laid out for their readers already."""
     (*_, rows, cols), item = shape_of(tile), item_bytes(tile)
-    panel = math.gcd(cols, LINE // item)
+    panel = tile.offset_factor if tile.offset_factor > 1 else math.gcd(cols, LINE // item)
     return None if rows % 8 or panel * item < 32 or tile.dtype == "int32" else panel
 
 

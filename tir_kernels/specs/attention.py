@@ -2,13 +2,21 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import BYTES, FLOATS, Config, Spec, TensorCoreConfig, one_of
+from tir_kernels.specs.kernel import BYTES, FLOATS, PANEL_BYTES, Config, Spec, TensorCoreConfig, one_of
 
-HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 1024)  # a head dimension takes the kernel of the next of these
+HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 576, 1024)  # a head dimension takes the kernel of the next of these
+WIDEST_IN_ONE_WARP = 256  # columns of the output, for 16 rows, that a warp can hold in registers
 PAGE_ROWS = 16  # divides the size of a cache's pages
+SHORTEST_PART = 256  # keys: fewer are not worth a thread block of their own
+TABLE_COLUMNS = 4  # of the tables that say how keys are split
 SUM_TILE = 8  # the side of the tiles in which dq is summed
 PEAK, SUM, DELTA = range(3)  # what the backward pass knows of a query
 ROW_FACTS = 4  # floats a query: one 16-byte copy
+
+
+def loaded_width(dim: int, padded: bool) -> int:
+    """TMA takes as long over half a line as over a whole one, so a 16-bit tile may be padded to lines of 64."""
+    return dim + -dim % 64 if padded else dim
 
 
 @dataclass(frozen=True)
@@ -35,16 +43,26 @@ class AttentionConfig(TensorCoreConfig):
     staged: bool = False  # each step is summed apart, then added
     ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
     turns: bool = False  # if specialized: the warpgroups multiply in turn (ping-pong)
+    warp_cols: int = (
+        1  # for wide heads: so many warps share a band of rows, and each holds some of its output's columns
+    )
+    padded: bool = False  # if specialized: tiles are loaded in whole lines, of which the products use the head's part
+
+    def shares_tile(self, spec: "AttentionFeatures") -> bool:
+        """Whether one tile serves as keys and values. With wgmma their products are a step apart, so it cannot."""
+        return spec.shared_values and not self.specialized
 
     def shared_bytes(self, spec: "AttentionFeatures") -> int:
-        item, q, mask = BYTES[spec.dtype], self.rows * spec.head_dim, spec.mask_bytes * self.rows * self.cols
+        head_dim, value_dim = (loaded_width(dim, self.padded) for dim in (spec.head_dim, spec.value_dim))
+        item, q, mask = BYTES[spec.dtype], self.rows * head_dim, spec.mask_bytes * self.rows * self.cols
         if self.chunk:
             q = self.stages * self.rows * self.chunk if self.stream_q else q
             return (q + 2 * self.stages * self.cols * self.chunk) * item + mask
-        stage = self.cols * (spec.head_dim + spec.value_dim) * item + mask
+        stage = self.cols * (head_dim if self.shares_tile(spec) else head_dim + value_dim) * item + mask
         if self.specialized:
-            return self.specialized_bytes(self.warps, (1 + self.ahead) * q * item, self.stages * stage)
-        return max(q * item + self.stages * stage, 0 if self.split else self.rows * spec.value_dim * item)
+            return self.specialized_bytes(self.warps * self.warp_cols, (1 + self.ahead) * q * item, self.stages * stage)
+        scores = self.rows * self.cols * 4 if self.warp_cols > 1 else 0
+        return max(q * item + self.stages * stage + scores, 0 if self.split else self.rows * spec.value_dim * item)
 
 
 @dataclass(frozen=True)
@@ -60,23 +78,33 @@ class BackwardConfig(TensorCoreConfig):
     columns: int = 0  # with `chunk`: of a gradient, a thread block
     staged: bool = False
     ahead: bool = False  # if specialized: the next tile's held side loads while this tile's is in use
+    padded: bool = False  # as for the forward pass
+    bulk_add: bool = False  # if specialized: TMA adds to the float32 sums, in place of an atomic for each element
+    split: bool = False  # with dq: each query head has its own thread blocks, which add to sums of dk and dv too
 
     def width(self, head_dim: int) -> int:
+        """How many of a gradient's columns a tile has."""
         return self.columns if self.chunk else head_dim
 
     def shared_bytes(self, spec: "AttentionBackward") -> int:
         item, scores, by_keys = BYTES[spec.dtype], self.rows * self.cols, spec.gradients not in ("q", "mask")
-        both, facts = spec.head_dim + spec.value_dim, (self.cols if by_keys else self.rows) * ROW_FACTS * 4
-        passed = (2 if self.warp_cols > 1 else spec.gradients == "qkv") * scores * item
+        both, facts = (
+            sum(loaded_width(dim, self.padded) for dim in (spec.head_dim, spec.value_dim)),
+            (self.cols if by_keys else self.rows) * ROW_FACTS * 4,
+        )
+        passed = (2 if self.warp_cols > 1 else spec.adds_dq) * scores * item
         small = spec.mask_bytes * scores + facts
         if self.specialized:
             held = (1 + self.ahead) * self.rows * both * item
             scanned = self.stages * (self.cols * both * item + spec.mask_bytes * scores)
             facts *= self.stages if by_keys else 1 + self.ahead
-            return self.specialized_bytes(self.warp_rows * self.warp_cols, held, scanned, facts, passed)
+            warps = self.warp_rows * self.warp_cols
+            # A warp's panels of float32 sums on their way out, unless dk and dv leave through the same.
+            added = warps * self.outgoing * PANEL_BYTES if self.bulk_add and spec.adds_dq and not self.split else 0
+            return self.specialized_bytes(warps, held, scanned, facts, passed, added)
         if self.chunk:
             products = 2 * self.stages * (self.rows + self.cols) * self.chunk
-            tiles = (products + (2 * self.cols + self.rows * (spec.gradients == "qkv")) * self.columns) * item + small
+            tiles = (products + (2 * self.cols + self.rows * spec.adds_dq) * self.columns) * item + small
         elif spec.gradients == "mask":
             tiles = self.stages * ((self.rows + self.cols) * both * item + small)
         else:
@@ -97,6 +125,14 @@ class AttentionFeatures(Spec):
     dropout: bool = False
     tf32: bool = False  # float32 in one TF32 pass, not three
     formula: str | None = None  # the digest of a bias that the user's program defines
+
+    # Fields of the forward pass alone.
+    shared_values = False
+    packed_queries = False
+
+    @property
+    def has_packed_queries(self) -> bool:
+        return self.layout == "varlen" or self.packed_queries
 
     def check(self) -> None:
         if self.mask not in (None, "bool", self.dtype, "float32"):
@@ -126,6 +162,15 @@ class Attention(AttentionFeatures):
     config_type = AttentionConfig
 
     sinks: bool = False
+    shared_values: bool = False  # latent attention: the values are the keys' first columns, and are not loaded again
+    packed_queries: bool = False  # with a cache: each sequence has its own number of queries, packed end to end
+
+    def check(self) -> None:
+        super().check()
+        if self.shared_values and self.value_dim > self.head_dim:
+            raise ValueError("shared_values is true, so value_dim must be at most head_dim")
+        if self.packed_queries and self.layout not in ("cache", "paged"):
+            raise ValueError("packed_queries is true, so layout must be cache or paged")
 
 
 @dataclass(frozen=True)
@@ -133,7 +178,12 @@ class AttentionBackward(AttentionFeatures):
     operator = "attention_backward"
     config_type = BackwardConfig
 
-    gradients: str = one_of(("q", "k", "v", "kv", "qkv", "mask"), "qkv")  # "qkv" adds into a float32 dq with atomics
+    gradients: str = one_of(("q", "k", "v", "kv", "qk", "qkv", "mask"), "qkv")
+
+    @property
+    def adds_dq(self) -> bool:
+        """Whether it holds keys, and adds each step's share of dq to float32 sums, in no fixed order."""
+        return self.gradients in ("qk", "qkv")
 
     def check(self) -> None:
         super().check()
@@ -151,10 +201,23 @@ class RowStatistics(Spec):
 
 @dataclass(frozen=True)
 class QueryGradient(Spec):
-    """dq, from the float32 sums that atomics made."""
+    """dq, from its float32 sums. It finishes dk and dv too, where those are summed so."""
 
     operator = "query_gradient"
     config_type = RowsConfig
+
+    tiled: bool = True  # the sums are in the order that suits atomics, and not row by row
+
+
+@dataclass(frozen=True)
+class DivideKeys(Spec):
+    """Shares a decoding kernel's thread blocks out among the sequences. Its dtype means nothing."""
+
+    operator = "divide_keys"
+    config_type = RowsConfig
+
+    packed_queries: bool = False
+    packed_keys: bool = False
 
 
 @dataclass(frozen=True)
@@ -165,3 +228,4 @@ class Merge(Spec):
     config_type = RowsConfig
 
     part_dtype: str = one_of(FLOATS, "float32")
+    sinks: bool = False

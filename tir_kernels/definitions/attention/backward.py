@@ -4,6 +4,7 @@ dV = P^T dOut        dP = dOut V^T        dS = P * (dP - delta)        dQ = scal
 """
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -12,13 +13,13 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.dropout import Dropout
-from tir_kernels.definitions.attention.sequences import Batch, Rows
+from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.attention.statistics import summed_gradient, summed_place
 from tir_kernels.definitions.attention.variant import Band, Tile, Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import Index, View, count, let, narrow, product, scan, sizes, tensor, transposed
 from tir_kernels.specs import AttentionBackward, BackwardConfig
-from tir_kernels.specs.attention import DELTA, PEAK, ROW_FACTS, SUM
+from tir_kernels.specs.attention import DELTA, PEAK, ROW_FACTS, SUM, loaded_width
 
 
 def attention_backward(spec: AttentionBackward, config: BackwardConfig) -> PrimFunc:
@@ -28,29 +29,44 @@ def attention_backward(spec: AttentionBackward, config: BackwardConfig) -> PrimF
 
 
 def by_keys(x: "Arguments") -> None:
-    """Holds a block of keys and scans the queries of every head that uses it: dK, dV, and each step's share of dQ."""
+    """Holds a block of keys and scans the queries that see it: dK, dV, and each step's share of dQ.
+
+    It scans every query head of its key head, or with `config.split` just one. Blocks that run together then read the
+    same few heads of Q, dOut and dQ's sums, which stay in L2, and there are enough blocks even for one key head.
+    """
     batch, config, wanted = x.batch, x.config, x.spec.gradients
-    outputs = {name: x.gradient(name) for name in "kv" if name in wanted}
-    Sums = summed_gradient(batch.rows) if "q" in wanted else None
-    extents = *x.chunks(*outputs.values()), batch.B, batch.Hkv, count(batch.longest_S, config.rows)
-    with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, g, t):
+    outputs = {name: x.sums(name) if config.split else x.gradient(name) for name in "kv" if name in wanted}
+    QSums = x.sums("q") if "q" in wanted else None
+    heads = batch.H if config.split else batch.Hkv
+    extents = *x.chunks(*outputs.values()), batch.B, heads, count(batch.longest_S, config.rows)
+    with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, own, t):
         entry, left, group = batch.entry(b), let("left", t * config.rows), let("group", batch.group)
+        if x.spec.has_packed_queries:  # the grid is sized for the longest sequence
+            blocks.skip_unless(left < entry.S)
+        key_head = let("key_head", T.truncdiv(own, group) if config.split else own)
+        first_head, heads = (own, T.int32(1)) if config.split else (own * group, group)
         band = x.variant.band(entry)
         first, steps = blocks_of(*band.queries(left, left + config.rows - 1), config.cols, left < entry.S)
-        keys = Side(x, "kv", entry.keys(g, left, config.rows), chunk)
+        keys = Side(x, "kv", entry.keys(key_head, left, config.rows), chunk)
         sums = {name: blocks.zeros(f"d{name}", (config.rows, x.width(name))) for name in outputs}
-        with scan("heads", group) as (h, _), scan("queries", steps, *sums.values()) as (n, successors):
-            tile = x.tile(band, g * group + h, (first + n) * config.cols, left, by_key=True)
-            queries, new = Side(x, "qo", tile.queries, chunk), dict(zip(sums, successors, strict=True))
-            p, ds = weights_and_gradients(x, tile, queries, keys, x.load_facts(tile.queries))
-            for name, a, operand in (("v", p, "o"), ("k", ds, "q")):
-                if name in wanted:
-                    accumulate(x, new[name], sums[name], a.buffer, queries.columns(operand))
-            if Sums is not None:
-                dq = product("dq", transposed(ds.buffer), transposed(keys.columns("k")))
-                blocks.add_into("add_dq", dq, Sums, summed_place(tile.queries, keys.first, Sums if chunk else None))
+        with scan("heads", let("heads", heads)) as (h, _):
+            stream = x.stream(first_head + h, entry)
+            with scan("queries", steps, *sums.values()) as (n, successors):
+                tile = x.tile(band, first_head + h, (first + n) * config.cols, left, by_key=True)
+                queries, new = Side(x, "qo", tile.queries, chunk), dict(zip(sums, successors, strict=True))
+                p, ds = weights_and_gradients(x, tile, queries, keys, x.load_facts(tile.queries), stream)
+                for name, a, operand in (("v", p, "o"), ("k", ds, "q")):
+                    if name in wanted:
+                        accumulate(x, new[name], sums[name], a.buffer, queries.columns(operand))
+                if QSums is not None:
+                    # Two warpgroups share dQ's columns, and a padded tile's whole lines divide evenly between them.
+                    k = keys.columns("k")
+                    queries.add(QSums, product("dq", transposed(ds.buffer), transposed(k)))
         for name, target in outputs.items():
-            keys.store(target, sums[name], x.dropout_gain if name == "v" else x.variant.scale)
+            if config.split:
+                keys.add(target, sums[name])
+            else:
+                keys.store(target, sums[name], x.dropout_gain if name == "v" else x.variant.scale)
 
 
 def by_queries(x: "Arguments") -> None:
@@ -60,14 +76,16 @@ def by_queries(x: "Arguments") -> None:
     extents = *x.chunks(dQ), batch.B, batch.H, count(batch.longest_L, config.rows)
     with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, h, t):
         entry, top, g = batch.entry(b), let("top", t * config.rows), let("key_head", T.truncdiv(h, batch.group))
-        band = x.variant.band(entry)
+        if x.spec.has_packed_queries:
+            blocks.skip_unless(top < entry.L)
+        band, stream = x.variant.band(entry), x.stream(h, entry)
         first, steps = blocks_of(*band.keys(top, top + config.rows - 1), config.cols, top < entry.L)
         queries = Side(x, "qo", entry.queries(h, top, config.rows), chunk)
         facts, dq = x.load_facts(queries.rows), blocks.zeros("dq", (config.rows, x.width("q")))
         with scan("keys", steps, dq) as (n, (new_dq,)):
             tile = x.tile(band, h, top, (first + n) * config.cols)
             keys = Side(x, "kv", entry.keys(g, tile.left, config.cols), chunk)
-            _, ds = weights_and_gradients(x, tile, queries, keys, facts)
+            _, ds = weights_and_gradients(x, tile, queries, keys, facts, stream)
             accumulate(x, new_dq, dq, ds.buffer, keys.columns("k"))
         queries.store(dQ, dq, x.variant.scale)
 
@@ -85,17 +103,18 @@ def by_scores(x: "Arguments") -> None:
     with blocks.tiles(*held) as own:
         repeats = [let("repeats", T.truncdiv(all_, some)) for all_, some in zip(whole, held, strict=True)]
         band, total = x.variant.band(batch.entry(own[0])), blocks.zeros("total", (config.rows, config.cols))
-        with (
-            scan("batches", repeats[0]) as (b, _),
-            scan("heads", repeats[1]) as (h, _),
-            scan("queries", repeats[2]) as (m, _),
-            scan("keys", repeats[3], total) as (n, (new_total,)),
-        ):
+        with ExitStack() as scans:
+            (b, _), (h, _) = (
+                scans.enter_context(scan(name, n)) for name, n in zip(("batches", "heads"), repeats, strict=False)
+            )
+            stream = x.stream(own[1] + h, batch.entry(own[0] + b))
+            m, _ = scans.enter_context(scan("queries", repeats[2]))
+            n, (new_total,) = scans.enter_context(scan("keys", repeats[3], total))
             band = Band(batch.entry(own[0] + b), band.low, band.high)
             tile = x.tile(band, own[1] + h, (own[2] + m) * config.rows, (own[3] + n) * config.cols)
             key_rows = band.entry.keys(T.truncdiv(own[1] + h, batch.group), tile.left, config.cols)
             sides = Side(x, "qo", tile.queries), Side(x, "kv", key_rows)
-            _, dlogits = weights_and_gradients(x, tile, *sides, x.load_facts(tile.queries))
+            _, dlogits = weights_and_gradients(x, tile, *sides, x.load_facts(tile.queries), stream)
             blocks.assign(new_total, lambda i, j: total[i, j] + dlogits[i, j])
         top = own[2] * config.rows
         place = Rows(config.rows, lambda i: (top + i < L, (*own[:2], top + i))).columns(dMask, own[3] * config.cols)
@@ -103,7 +122,7 @@ def by_scores(x: "Arguments") -> None:
 
 
 def weights_and_gradients(
-    x: "Arguments", tile: Tile, queries: "Side", keys: "Side", facts: Buffer
+    x: "Arguments", tile: Tile, queries: "Side", keys: "Side", facts: Buffer, stream: Sequence[Expr]
 ) -> tuple[View, View]:
     """P, and dS (for the mask's gradient: the gradient of the logits). One that is not wanted stands as the other."""
     wanted, dtype = x.spec.gradients, x.spec.dtype
@@ -115,7 +134,7 @@ def weights_and_gradients(
         return T.exp2(exponent) * facts[i, SUM] if dtype == "float32" else T.exp2(exponent - facts[i, SUM])
 
     weights = tile.compute("weights", weight)
-    drop = x.dropout.on(tile) if x.dropout else lambda value, i, j: value
+    drop = x.dropout.on(tile, stream) if x.dropout else lambda value, i, j: value
 
     def cast(name: str, formula: blocks.Formula) -> View:
         exact = tile.compute(f"exact_{name}", formula)
@@ -134,7 +153,7 @@ def weights_and_gradients(
 
 
 def accumulate(x: "Arguments", new: Buffer, old: Buffer, weights: Buffer, values: Buffer) -> None:
-    product(new, weights, transposed(values), lambda i, d: old[i, d], x.config.staged)
+    product(new, weights, transposed(values, int(new.shape[-1])), lambda i, d: old[i, d], x.config.staged)
 
 
 def blocks_of(begin: Expr, end: Expr, size: int, wanted: Expr) -> tuple[Expr, Expr]:
@@ -157,6 +176,13 @@ class Arguments:
     def gradient(self, name: str) -> Buffer:
         """Declares an input's gradient, whose rows lack the padding that the input's may have."""
         return tensor(f"d{name.upper()}", (*self.inputs[name].shape[:3], *sizes(f"d{name}_width")), self.spec.dtype)
+
+    def sums(self, name: str) -> Buffer:
+        """Declares the float32 sums of an input's gradient, to which many thread blocks add."""
+        return summed_gradient(f"{name.upper()}Sums", self.inputs[name].shape)
+
+    def stream(self, head: Expr, entry: Entry) -> Sequence[Expr]:
+        return self.dropout.stream(head, entry.number) if self.dropout else ()
 
     def width(self, name: str) -> int:
         """How many columns of this input, and of its gradient, a tile has."""
@@ -185,7 +211,9 @@ class Side:
         self.tiles = {} if x.config.chunk else {name: self.load(name) for name in names if name != unused}
 
     def load(self, name: str) -> Buffer:
-        return self.rows.load(name, self.x.inputs[name], self.x.width(name), self.first)
+        return self.rows.load(
+            name, self.x.inputs[name], loaded_width(self.x.width(name), self.x.config.padded), self.first
+        )
 
     def columns(self, name: str) -> Buffer:
         """The columns of an input that this tile's share of a gradient needs."""
@@ -197,7 +225,17 @@ class Side:
         if config.chunk:
             a, b = ((side.rows, self.x.inputs[name]) for side, name in pair)
             return View(chunked_product(result, a, b, config.chunk, config.staged), flipped)
-        return View(product(result, *(side.tiles[name] for side, name in pair)), flipped)
+        return View(
+            product(result, *(View(side.tiles[name], width=self.x.width(name)) for side, name in pair)), flipped
+        )
+
+    def add(self, target: Buffer, tile: Buffer) -> None:
+        config = self.x.config
+        if config.bulk_add:
+            place = self.rows.columns(target)
+        else:  # the sums have all the columns of the head's bucket, unless a tile has more
+            place = summed_place(self.rows, self.first, target if config.chunk or config.padded else None)
+        blocks.add_into(f"add_{tile.name}", tile, target, place, staged=config.bulk_add)
 
     def store(self, target: Buffer, sums: Buffer, factor: Expr) -> None:
         place = self.rows.columns(target, self.first)

@@ -1,4 +1,4 @@
-"""Dropout of attention weights, by Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
+"""Dropout of attention weights, by Philox (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3")."""
 
 from collections.abc import Sequence
 
@@ -10,20 +10,19 @@ from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.variant import Tile
 from tir_kernels.definitions.blocks import Formula, f32, let, scalar, tensor
 
-MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
-KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+MULTIPLIER = 0xD256D193
+GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio. Its first n multiples, modulo 2^32, are at least 2^32 / 3n apart.
 ROUNDS = 10
 
 
-def philox(counter: Sequence[Expr], key: Sequence[Expr]) -> list[Expr]:
-    """Four random words from a counter of four and a key of two."""
-    words = [word.astype("uint32") for word in counter]
+def philox(counter: Sequence[Expr], key: int = 0) -> list[Expr]:
+    """Philox2x32-10: two random words from a counter of two."""
+    first, second = (word.astype("uint32") for word in counter)
     for n in range(ROUNDS):
-        keys = [word.astype("uint32") + T.uint32(n * step % 2**32) for word, step in zip(key, KEY_STEPS, strict=True)]
-        wide = [let("wide", T.Cast("uint64", words[2 * i]) * T.uint64(MULTIPLIERS[i])) for i in (0, 1)]
-        high, low = ([T.Cast("uint32", product >> T.uint64(shift)) for product in wide] for shift in (32, 0))
-        words = [high[1] ^ words[1] ^ keys[0], low[1], high[0] ^ words[3] ^ keys[1], low[0]]
-    return words
+        product = let("wide", T.Cast("uint64", first) * T.uint64(MULTIPLIER))
+        high, low = T.Cast("uint32", product >> T.uint64(32)), T.Cast("uint32", product)
+        first, second = high ^ second ^ T.uint32((key + n * GOLDEN) % 2**32), low
+    return [first, second]
 
 
 class Dropout:
@@ -33,24 +32,34 @@ class Dropout:
         self.seed = tensor("Seed", (2,), "int32")
         self.threshold, self.gain = scalar("threshold", "int64"), scalar("keep_gain")
 
-    def on(self, tile: Tile) -> Formula:
+    def stream(self, head: Expr, entry: Expr) -> list[Expr]:
+        """The first counter of one head of one sequence: the random seed, moved clear of all the others' counters."""
+        steps = [index.astype("uint32") * T.uint32(GOLDEN) for index in (head, entry)]
+        return [let("stream", self.seed[n].astype("uint32") + step) for n, step in enumerate(steps)]
+
+    def on(self, tile: Tile, stream: Sequence[Expr]) -> Formula:
         """Gives a function of (value, i, j): the value, or 0 if that weight is dropped. Tiles start at multiples of 16.
 
         A draw depends on the position alone, so the backward pass finds it again. One counter serves queries i and
-        i + 8 by keys j and j + 8, which stay together whether queries or keys are a tile's rows.
+        i + 8 by keys j and j + 8: no larger set stays in one thread whether queries or keys are a tile's rows. Four
+        draws need only the narrow Philox, at five instructions each. Its key is fixed, so that the keys of its rounds
+        are immediates and take no registers. The stream moves its counters to their own part of the 2^64 instead.
         """
         order = -1 if tile.by_key else 1
         shape = (tile.queries.count // 2, tile.cols // 2)[::order]
-        draws = blocks.temporary("draws", (4, *shape), "uint32")
+        draws = blocks.temporary("draws", (2, *shape), "uint32")
         with blocks.block("draws", blocks.MAP, shape) as at:
             i, j = at[::order]
-            counter = tile.position(0) // 2 + i, tile.left // 2 + j, tile.head(0), tile.band.entry.number
-            for n, word in enumerate(philox(counter, (self.seed[0], self.seed[1]))):
+            place = tile.position(0) // 2 + i, tile.left // 2 + j
+            counter = [index.astype("uint32") + word for index, word in zip(place, stream, strict=True)]
+            for n, word in enumerate(philox(counter)):
                 T.buffer_store(draws, word, [n, *at])
 
         def drop(value: Expr, i: Expr, j: Expr) -> Expr:
+            """A word is two draws: as it is, and with its halves exchanged. The leading half all but decides each."""
             at = (i // 16 * 8 + i % 8, j // 16 * 8 + j % 8)[::order]
-            draw = draws[(i % 16 // 8 * 2 + j % 16 // 8, *at)]
+            word, half = draws[(i % 16 // 8, *at)], T.uint32(16)
+            draw = tirx.Select(j % 16 // 8 == 0, word, word << half | word >> half)
             return tirx.Select(draw >= T.Cast("uint32", self.threshold), value, f32(0))
 
         return drop

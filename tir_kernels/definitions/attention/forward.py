@@ -1,7 +1,7 @@
 """softmax(scale * Q K^T) V, as a scan over blocks of keys that keeps each row's maximum and sum (online softmax)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -11,9 +11,10 @@ from tvm.tirx import Buffer, PrimFunc
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.dropout import Dropout
 from tir_kernels.definitions.attention.rescale import Rescale, store_lse, store_statistics
-from tir_kernels.definitions.attention.sequences import Batch, Rows
+from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.attention.sinks import Sinks
 from tir_kernels.definitions.attention.softmax import HEADROOM, WAYS, Softmax, row_sums
+from tir_kernels.definitions.attention.split import even_slot, looked_up
 from tir_kernels.definitions.attention.variant import Tile, Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import (
@@ -32,44 +33,50 @@ from tir_kernels.definitions.blocks import (
     transposed,
 )
 from tir_kernels.specs import Attention, AttentionConfig
+from tir_kernels.specs.attention import loaded_width
 
 
 def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
     with blocks.kernel("attention") as builder:
         x = Arguments(spec, config)
-        heads, rows = (x.batch.Hkv, x.batch.longest_L * x.batch.group) if config.split else x.dense_extents
-        extents = *narrow(*x.parts), x.batch.B, heads, count(rows, config.rows)
-        with blocks.tiles(*extents, uneven=None if config.split else x.variant.triangular) as (*part, b, h, t):
-            work = Work(x, part, b, h, t)
+        batch = x.batch
+        if config.split:
+            grid = blocks.tiles(*narrow(x.Out.shape[0]), batch.Hkv, count(batch.longest_L * batch.group, config.rows))
+        else:
+            grid = blocks.tiles(batch.B, batch.H, count(batch.longest_L, config.rows), uneven=x.variant.triangular)
+        with grid as at:
+            work = (DecodeWork if config.split else PrefillWork)(x, *at)
             peak, sums = work.initial_state()
             shrunk = (scan_wide if config.chunk else scan_keys)(work, peak, sums)
             total = compute("total", shrunk.shape, lambda i: shrunk[i] * 2.0**x.headroom)
-            store_statistics(x.Stats, work.row_place, peak, total)
-            if not config.split:
-                store_lse(x.Lse, work.row_place, lambda i: x.sinks.natural(work.head(i), peak[i]), total)
+            store_statistics(x.Stats, work.results.place, peak, total)
+            if x.Lse is not None:
+                store_lse(x.Lse, work.results.place, lambda i: x.sinks.natural(work.head(i), peak[i]), total)
     return builder.get()
 
 
 def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
     x, spec, config = work.x, work.x.spec, work.x.config
-    q = work.queries.load("q", x.batch.Q, spec.head_dim)
+    head_width, value_width = (loaded_width(dim, config.padded) for dim in (spec.head_dim, spec.value_dim))
+    q = work.queries.load("q", x.batch.Q, head_width)
     acc = blocks.zeros("acc", (config.rows, spec.value_dim))
     with scan("keys", work.steps, peak, sums, acc) as (n, (new_peak, new_sums, new_acc)):
         keys, tile = work.step(n)
-        k, to_logits = keys.load("k", x.batch.K, spec.head_dim), x.variant.on(tile)
-        logits, _ = to_logits(product("dots", q, k))
-        v = keys.load("v", x.batch.V, spec.value_dim)
-        softmax = Softmax(
-            logits, x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=spec.dtype == "float32"
-        )
+        k, to_logits = keys.load("k", x.batch.K, head_width), x.variant.on(tile)
+        logits, _ = to_logits(product("dots", View(q, width=spec.head_dim), View(k, width=spec.head_dim)))
+        v = k if config.shares_tile(spec) else keys.load("v", x.batch.V, value_width)
+        is_float32 = spec.dtype == "float32"
+        softmax = Softmax(logits, x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=is_float32)
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
         rescaled = blocks.lazy_rescale("rescaled", acc, lambda value, i, d: rescale(i, None, value))
-        p = x.operand(tile, softmax.weights(new_sums))
-        product(new_acc, p, transposed(v), lambda i, d: rescaled[i, d], config.staged)
+        p = work.operand(tile, softmax.weights(new_sums))
+        product(new_acc, p, transposed(v, spec.value_dim), lambda i, d: rescaled[i, d], config.staged)
 
     total = row_sums("row_sums", sums)
     finish = Rescale("final", config.rows, None, lambda i: total[i], last=True)
-    blocks.store_rounded("out", acc.shape, x.Out, work.place(x.Out), lambda i, d: x.kept(finish(i, acc[i, d], None)))
+    blocks.store_rounded(
+        "out", acc.shape, x.Out, work.results.columns(x.Out), lambda i, d: x.kept(finish(i, acc[i, d], None))
+    )
     return total
 
 
@@ -85,12 +92,12 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         to_logits = x.variant.on(tile)
         dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
         softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=True)
-        p = x.operand(tile, softmax.weights(new_sums))
+        p = work.operand(tile, softmax.weights(new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
         with scan("values", count(narrow(x.Out.shape[-1])[0], chunk)) as (c, _):
             acc = product("acc", p, transposed(keys.load("v", x.batch.V, chunk, c * chunk)))
-            place = work.place(x.Out, c * chunk)
+            place = work.results.columns(x.Out, c * chunk)
 
             def result(i: Expr, d: Expr) -> Expr:
                 return rescale(i, x.kept(acc[i, d]), running[tuple(place(i, d)[1])], first=n == 0)
@@ -110,74 +117,50 @@ def store_when(
 
 
 class Arguments:
-    """With `config.split` the outputs have a leading axis of parts, in float32, for `merge` to join."""
+    """With `config.split` the results are float32 parts, one in each slot, and `merge` adds the sinks."""
 
     def __init__(self, spec: Attention, config: AttentionConfig) -> None:
-        self.spec, self.config = spec, config
+        self.spec, self.config, self.headroom = spec, config, HEADROOM[spec.dtype]
         batch = self.batch = Batch(spec)
         self.variant = Variant(spec, batch)
         self.dropout = Dropout() if spec.dropout else None
-        self.sinks, self.headroom = Sinks(spec.sinks, batch.rows[1], self.variant.unit), HEADROOM[spec.dtype]
-        self.parts, self.dense_extents = sizes("P") * config.split, (batch.H, batch.longest_L)
-        shape = (*self.parts, *batch.rows, *sizes("out_width"))
-        self.Out = tensor("Out", shape, "float32" if config.split else spec.dtype)
-        self.Stats = tensor("Stats", (*shape[:-2], *sizes("stats_rows"), 2), "float32")
-        self.Lse = None if config.split else tensor("Lse", batch.rows, "float32", dense_rows=False)
-        self.Running = tensor("Running", shape, "float32") if config.chunk else None
-
-    def operand(self, tile: Tile, weights: Buffer) -> View:
-        """The weights that dropout leaves, in the values' dtype."""
-        drop = self.dropout.on(tile) if self.dropout else None
-        kept = tile.compute("kept", lambda i, j: drop(weights[i, j], i, j)) if drop else weights
-        return tile.compute("p", lambda i, j: kept[i, j], self.spec.dtype)
+        self.sinks = Sinks(spec.sinks and not config.split, batch.rows[1], self.variant.unit)
+        entries, queries, width, stats_rows = sizes("entries out_rows out_width stats_rows")
+        self.Out = tensor("Out", (entries, batch.rows[1], queries, width), "float32" if config.split else spec.dtype)
+        self.Stats = tensor("Stats", (entries, batch.rows[1], stats_rows, 2), "float32")
+        self.Lse = None if config.split else tensor("Lse", self.Out.shape[:3], "float32", dense_rows=False)
+        self.Running = tensor("Running", self.Out.shape, "float32") if config.chunk else None
+        self.slots = looked_up("Slots") if config.split and spec.layout != "dense" else None
+        # Of a batch that mixes prefill and decoding: sequences with fewer queries are left to the decoding kernel.
+        self.fewest_L = blocks.scalar("fewest_L", "int32") if spec.packed_queries and not config.split else 0
 
     def kept(self, value: Expr) -> Expr:
         return value * self.dropout.gain if self.dropout else value
 
 
-@dataclass
 class Work:
     """One tile of queries, and the blocks of keys that fall to it."""
 
-    x: Arguments
-    part: Sequence[Expr]
-    b: Expr
-    h: Expr
-    t: Expr
+    head: Formula  # of row i
+    position: Formula  # of row i, in its sequence
+    key_head: Expr
+    results: Rows
 
-    def __post_init__(self) -> None:
-        batch, config = self.x.batch, self.x.config
-        entry = batch.entry(self.b)
-        self.band, group, top = self.x.variant.band(entry), let("group", batch.group), let("top", self.t * config.rows)
-        self.head: Formula
-        self.position: Formula
-        if config.split:  # the rows run through one key head's query heads, position by position
-            self.head = lambda i: self.h * group + T.truncmod(top + i, group)
-            self.position, self.key_head = lambda i: T.truncdiv(top + i, group), self.h
-        else:
-            self.head, self.position = lambda i: self.h, lambda i: top + i
-            self.key_head = let("key_head", T.truncdiv(self.h, group))
-        self.queries = Rows(
-            config.rows, lambda i: (self.position(i) < entry.L, entry.query(self.head(i), self.position(i)))
-        )
-        begin, end = self.band.keys(self.position(0), T.min(self.position(config.rows - 1), entry.L - 1))
-        first = let("first", batch.first_key(begin, config.cols))
-        steps = let("steps", tirx.Select(self.position(0) < entry.L, count(T.max(end - first, 0), config.cols), 0))
-        if config.split:
-            share, (part,) = let("share", count(steps, *narrow(*self.x.parts))), self.part
-            first, steps = (
-                let("start", first + part * share * config.cols),
-                let("mine", T.min(share, steps - part * share)),
-            )
-        self.first, self.steps = first, steps
+    def __init__(self, x: Arguments, entry: Entry) -> None:
+        config, position = x.config, self.position
+        self.x, self.band = x, x.variant.band(entry)
+        self.queries = Rows(config.rows, lambda i: (position(i) < entry.L, entry.query(self.head(i), 0, position(i))))
+        begin, end = self.band.keys(position(0), T.min(position(config.rows - 1), entry.L - 1))
+        self.first = let("first", x.batch.first_key(begin, config.cols))
+        self.steps = let("steps", tirx.Select(position(0) < entry.L, count(T.max(end - self.first, 0), config.cols), 0))
+        self.stream = x.dropout.stream(self.head(0), entry.number) if x.dropout else ()
 
     def initial_state(self) -> tuple[Buffer, Buffer]:
-        """A sink is a logit that was seen before any key, by the first part alone."""
+        """Each row's largest logit and its sums of weights, before any key."""
         x, rows = self.x, self.x.config.rows
 
         def weight(i: Expr, way: Expr) -> Expr:
-            counts = T.And(way == 0, sum(self.part, T.int32(0)) == 0)
-            return tirx.Select(counts, x.sinks.weight(self.head(i)) * 2.0**-x.headroom, f32(0))
+            return tirx.Select(way == 0, x.sinks.weight(self.head(i)) * 2.0**-x.headroom, f32(0))
 
         peak = compute("peak", (rows,), lambda i: x.sinks.peak(self.head(i)))
         return peak, compute("sums", (rows, WAYS), weight)
@@ -188,9 +171,43 @@ class Work:
         tile = Tile(self.band, self.queries, self.head, self.position, left, cols)
         return self.band.entry.keys(self.key_head, left, cols), tile
 
-    def row_place(self, i: Expr) -> tuple[Expr, Sequence[Index]]:
-        inside, at = self.queries.place(i)
-        return inside, (*self.part, *at)
+    def operand(self, tile: Tile, weights: Buffer) -> View:
+        """The weights that dropout leaves, in the values' dtype."""
+        drop = self.x.dropout.on(tile, self.stream) if self.x.dropout else None
+        kept = tile.compute("kept", lambda i, j: drop(weights[i, j], i, j)) if drop else weights
+        return tile.compute("p", lambda i, j: kept[i, j], self.x.spec.dtype)
 
-    def place(self, target: Buffer, first: Index = 0) -> blocks.Place:
-        return self.queries.columns(target, first, self.part)
+
+class PrefillWork(Work):
+    """Consecutive queries of one head, with all their keys."""
+
+    def __init__(self, x: Arguments, b: Expr, h: Expr, t: Expr) -> None:
+        entry, top = x.batch.entry(b), let("top", t * x.config.rows)
+        if x.spec.packed_queries:
+            entry = replace(entry, L=let("own_L", tirx.Select(x.fewest_L <= entry.L, entry.L, 0)))
+        if x.spec.has_packed_queries:  # the grid is sized for the longest sequence
+            blocks.skip_unless(top < entry.L)
+        self.head, self.position = lambda i: h, lambda i: top + i
+        self.key_head = let("key_head", T.truncdiv(h, x.batch.group))
+        super().__init__(x, entry)
+        self.results = self.queries
+
+
+class DecodeWork(Work):
+    """The query heads of one key head, position by position, with one slot's part of their keys."""
+
+    def __init__(self, x: Arguments, slot: Expr, key_head: Expr, t: Expr) -> None:
+        even = even_slot(slot, *narrow(x.Out.shape[0]), x.batch.B)
+        b, part, parts = x.slots.row(slot, even) if x.slots else (let("entry", value) for value in even)
+        if x.slots:
+            blocks.skip_unless(parts > 0)
+        entry, group, top = x.batch.entry(b), let("group", x.batch.group), let("top", t * x.config.rows)
+        self.head = lambda i: key_head * group + T.truncmod(top + i, group)
+        self.position, self.key_head = lambda i: T.truncdiv(top + i, group), key_head
+        super().__init__(x, entry)
+        share = let("share", count(self.steps, T.max(parts, 1)))
+        self.first = let("start", self.first + part * share * x.config.cols)
+        self.steps = let("mine", T.min(share, self.steps - part * share))
+        # A packed sequence that is longer than it was promised to be has no room for the rest.
+        rows = let("rows", T.min(entry.L, narrow(x.Out.shape[2])[0]))
+        self.results = Rows(x.config.rows, lambda i: (self.position(i) < rows, (slot, self.head(i), self.position(i))))

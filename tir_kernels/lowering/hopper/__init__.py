@@ -14,7 +14,7 @@ from tir_kernels.lowering.launch import Launch
 def specialize(body: Stmt, launch: Launch) -> tuple[Stmt, shared.Pool]:
     """From one program for a tile to the producer's and the consumers', each in a loop over the block's tiles."""
     grid, maps = Grid(launch, body), TensorMaps(launch, body)
-    body = order.reorder_scans(group_loads(accumulators.keep_in_place(body)))
+    body = order.reorder_scans(group_loads(accumulators.keep_in_place(shared.narrow_panels(body))))
     body, staging = stores.lower_stores(body, launch, maps)
     rings = Rings(body, launch, grid, maps)
     body = rings.on_slots(body)

@@ -12,7 +12,7 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.order import PEELED
 from tir_kernels.lowering.hopper.program import Code, run
 from tir_kernels.lowering.ir import find, mark, mentions, rewrite_marked, sequence, when
-from tir_kernels.lowering.launch import Launch
+from tir_kernels.lowering.launch import Launch, skipping_empty_tiles
 from tir_kernels.lowering.tiles import TileOrder
 
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
@@ -47,7 +47,7 @@ class Grid:
         """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""
         wave, tile, own = Var("wave", "int32"), Var("tile", "int32"), T.truncdiv(self.launch.block, self.launch.cluster)
         place = tirx.Select(tirx.truncmod(wave, 2) == 0, own, self.clusters - 1 - own)
-        work = sequence([*self.order.locate(tile), *self.ranks, *self.launch.follow(), body])
+        work = sequence([*self.order.locate(tile), *self.ranks, *self.launch.follow(), skipping_empty_tiles(body)])
         turn = sequence([Bind(tile, wave * self.clusters + place), when([tile < self.tiles], work)])
         waves = T.truncdiv(self.tiles - 1, self.clusters) + 1
         return For(wave, 0, waves, ForKind.SERIAL, turn, None, {"disable_unroll": True})

@@ -4,9 +4,10 @@ import math
 from itertools import groupby
 
 from tvm import tirx
-from tvm.ir import Expr
+from tvm.ir import Call, Expr, TensorLoad, Var
 from tvm.script import tirx as T
 from tvm.tirx import Bind, Buffer, BufferStore, For, ForKind, Stmt
+from tvm_ffi import structural_equal
 
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.intrinsics.warp import LOCAL, SHARED, WARP
@@ -18,11 +19,13 @@ from tir_kernels.lowering.hopper.tensor_maps import Box, TensorMaps
 from tir_kernels.lowering.ir import (
     buffers,
     find,
+    is_call,
     item_bytes,
     like,
     mark,
     rebuilt,
     reindex,
+    rewrite,
     sequence,
     shape_of,
     size_bytes,
@@ -36,6 +39,7 @@ from tir_kernels.specs.kernel import LINE
 
 LOAD = "cp.async.bulk.tensor.{}d.shared::cluster.global.mbarrier::complete_tx::bytes"
 LONGEST_BOX = 256
+SHORTEST_RUN = 16  # rows
 FULL, EMPTY = 0, 1
 TAKEN, RETURNED, SLOT = 0, 1, 2  # what a thread knows of a ring
 
@@ -96,28 +100,54 @@ class Ring:
     def fill(self, load: For, maps: TensorMaps) -> Code:
         expected = T.uint32(sum(map(size_bytes, self.tiles)))
         announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(FULL, self.slot), expected)
-        return [*self.take(EMPTY), announce, *(self.boxes(nest, maps) for nest in statements(load.body))]
+        look_ups, copies = read_ahead(sequence(self.boxes(nest, maps) for nest in statements(load.body)))
+        return [*look_ups, *self.take(EMPTY), announce, copies]
 
     def boxes(self, nest: For, maps: TensorMaps) -> Stmt:
-        """A box for each panel. Blocks that want the same tile each fetch some of its rows for all."""
+        """A box for each panel. Blocks that want the same tile each fetch some of its rows for all.
+
+        Rows that are not evenly spaced in their tensor, as those of a paged cache, take a box for each run that is.
+        """
         (*lead, down, across), (store,), sharers = find(nest, For), find(nest, BufferStore), self.grid.sharers(nest)
         (inside, source, _), panel = store.value.args, panel_of(store.buffer)
-        rows, cols = int(down.extent) // sharers, int(across.extent)
+        rows, cols, i, j = int(down.extent) // sharers, int(across.extent), down.loop_var, across.loop_var
         if panel:
-            box = Box(rows, panel, panel * item_bytes(store.buffer))
+            box = Box(rows if maps.is_box(source, i, j) else SHORTEST_RUN, panel, panel * item_bytes(store.buffer))
         else:
             box = Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
-        operands = maps.operands(source, inside, down.loop_var, across.loop_var, box)
-        name, arguments = LOAD.format(len(operands) - 1), [self.barrier(FULL, self.slot)]
-        if sharers > 1:
-            name, arguments = f"{name}.multicast::cluster", [*arguments, T.uint16(2**sharers - 1)]
-        copy = T.ptx[name](address(store.buffer[tuple(store.indices)]), *operands, *arguments)
-        top = self.grid.rank * rows if sharers > 1 else 0
-        corners = [(top + i, j) for i in range(0, rows, box.rows) for j in range(0, cols, box.cols)]
-        code = run(substitute(copy, {down.loop_var: i, across.loop_var: j}) for i, j in corners)
+        arguments = [self.barrier(FULL, self.slot), *([T.uint16(2**sharers - 1)] if sharers > 1 else [])]
+        within, code = maps.row_of(box), []
+        for first in range(0, rows, box.rows):
+            row = {i: (self.grid.rank * rows + first if sharers > 1 else first) + within}
+            operands = maps.operands(substitute(source, row), substitute(inside, row), within, j, box)
+            name = LOAD.format(len(operands) - 1) + (".multicast::cluster" if sharers > 1 else "")
+            copy = T.ptx[name](address(substitute(store.buffer[tuple(store.indices)], row)), *operands, *arguments)
+            code += [substitute(copy, {within: 0, j: column}) for column in range(0, cols, box.cols)]
+        boxes = run(code)
         for loop in reversed(lead):
-            code = For(loop.loop_var, 0, loop.extent, ForKind.UNROLLED, code)
-        return code
+            boxes = For(loop.loop_var, 0, loop.extent, ForKind.UNROLLED, boxes)
+        return boxes
+
+
+def read_ahead(copies: Stmt) -> tuple[list[Stmt], Stmt]:
+    """Takes the look-ups in tensors out of some copies' coordinates.
+
+    No load may move across a copy or a wait. Left where they are they would run one after the other, and only once the
+    slot is free. Ahead of the wait, they are all under way together.
+    """
+    if any(is_call(call, "if_then_else") for call in find(copies, Call)) or find(copies, For):
+        return [], copies  # the look-ups depend on a guard or a loop
+    binds: list[Bind] = []
+
+    def bound(load: TensorLoad) -> Expr:
+        if load.source.scope() != "global":
+            return load
+        if not (known := [bind for bind in binds if structural_equal(bind.value, load)]):
+            binds.append(Bind(Var("looked_up", str(load.source.dtype)), load))
+        return (known or binds)[-1].var
+
+    copies = rewrite(copies, TensorLoad, bound)
+    return list(binds), copies
 
 
 class Rings:

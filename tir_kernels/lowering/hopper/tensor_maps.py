@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad, Var
+from tvm.ir import Expr, Range, TensorLoad, Var
 from tvm.script import tirx as T
 from tvm.tirx import Bind, Buffer, Stmt
 from tvm_ffi import structural_equal
 
 from tir_kernels.lowering.hopper.program import Code
-from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions
+from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions, rewrite
 from tir_kernels.lowering.launch import Launch
 
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a panel's row
@@ -41,13 +41,30 @@ class TensorMaps:
     def prefetch(self) -> Code:
         return [T.ptx.prefetch.tensormap(T.address_of(handle)) for handle in self.known.values()]
 
+    def row_of(self, box: Box) -> Var:
+        """A new variable for a row of the box."""
+        row = Var("row", "int32")
+        self.analyzer.bind(row, Range.from_min_extent(0, box.rows))
+        return row
+
+    def is_box(self, element: TensorLoad, i: Var, j: Var) -> bool:
+        """Whether i and j step along the tensor's last two axes, and move nothing else."""
+        *outer, row, col = map(self.simplified, element.indices)
+        return not any(mentions(self.analyzer.simplify(index), {i, j}) for index in (row - i, col - j, *outer))
+
+    def simplified(self, index: Expr) -> Expr:
+        """Only its divisions by constants: the rest keeps the form in which the definition's guards have it too."""
+        return rewrite(index, (tirx.FloorDiv, tirx.FloorMod), self.analyzer.simplify)
+
     def operands(self, element: TensorLoad, inside: Expr, i: Var, j: Var, box: Box) -> list[Expr]:
         """The map, and the coordinates of `element`, which is (i, j) of a tile and exists if `inside`."""
-        tensor, (*outer, row, col) = element.source, element.indices
-        moves_alone = all(not mentions(self.analyzer.simplify(x), {i, j}) for x in (row - i, col - j, *outer))
-        if not moves_alone:
+        tensor = element.source
+        if not self.is_box(element, i, j):
             raise ValueError(f"{element} is no box of its tensor")
-        axes, lead = [self.axis(tensor, n, index) for n, index in enumerate(element.indices)], T.int64(0)
+        axes, lead = (
+            [self.axis(tensor, n, self.simplified(index)) for n, index in enumerate(element.indices)],
+            T.int64(0),
+        )
         if others := [test for test in conjuncts(inside) if not any(self.is_edge(test, axis) for axis in axes)]:
             (end,) = others
             axes, lead = self.cut_short(axes, end, i, box)

@@ -134,6 +134,8 @@ def kvcache_attention(
     cache_seqlens: Tensor,
     *,
     block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    max_seqlen_q: int | None = None,
     window: Window | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -144,8 +146,9 @@ def kvcache_attention(
 
     Caches are [B, Hkv, S, D], or [pages, Hkv, page_size, D] with an int32 block_table[B, max_pages].
     Lengths and page numbers that are out of range are clamped.
+    With cu_seqlens_q and max_seqlen_q, queries are packed as for `varlen_attention`: prefill and decoding may mix.
     """
-    options = block_table, window, softcap, sinks, scale, return_lse
+    options = block_table, cu_seqlens_q, max_seqlen_q, window, softcap, sinks, scale, return_lse
     return replayed(checked_kvcache_attention, query, key_cache, value_cache, cache_seqlens, *options)
 
 
@@ -155,25 +158,42 @@ def checked_kvcache_attention(
     value_cache: Tensor,
     cache_seqlens: Tensor,
     block_table: Tensor | None,
+    cu_seqlens_q: Tensor | None,
+    max_seqlen_q: int | None,
     window: Window | None,
     softcap: float | None,
     sinks: Tensor | None,
     scale: float | None,
     return_lse: bool,
 ) -> Result:
+    if (cu_seqlens_q is None) != (max_seqlen_q is None):
+        raise ValueError("cu_seqlens_q and max_seqlen_q go together: pass both for packed queries, or neither")
+    if cu_seqlens_q is not None:
+        checks.tensor("query", query, checks.FLOATS)
+        checks.shape("query", query, query.ndim == 3, "be [tokens, heads, D], since cu_seqlens_q is given")
+        checks.tensor("cu_seqlens_q", cu_seqlens_q, (torch.int32,), query)
+        is_offsets = cu_seqlens_q.ndim == 1 and cu_seqlens_q.shape[0] > 0
+        checks.shape("cu_seqlens_q", cu_seqlens_q, is_offsets, "be [sequences + 1]")
+        query = query.transpose(0, 1)[None]
     query, key, value = inputs(CACHE_NAMES, (query, key_cache, value_cache), "batch or pages, heads, length, D")
     check_heads(CACHE_NAMES, query, key, value)
+    batch, longest = query.shape[0], query.shape[2]
+    if cu_seqlens_q is not None:
+        batch, longest = cu_seqlens_q.shape[0] - 1, min(checks.natural("max_seqlen_q", max_seqlen_q), longest)
     checks.tensor("cache_seqlens", cache_seqlens, (torch.int32,), query)
-    checks.shape("cache_seqlens", cache_seqlens, cache_seqlens.shape == query.shape[:1], "have the query's batch size")
+    checks.shape("cache_seqlens", cache_seqlens, cache_seqlens.shape == (batch,), "have the query's batch size")
     if block_table is None:
-        checks.shape("key_cache", key, key.shape[0] == query.shape[0], "have the query's batch size")
-        layout = Layout(cache_seqlens, None, "cache", query.shape[2], key.shape[2])
+        checks.shape("key_cache", key, key.shape[0] == batch, "have the query's batch size")
+        layout = Layout(cache_seqlens, None, "cache", longest, key.shape[2])
     else:
         checks.tensor("block_table", block_table, (torch.int32,), query)
-        right = block_table.ndim == 2 and block_table.shape[0] == query.shape[0]
+        right = block_table.ndim == 2 and block_table.shape[0] == batch
         checks.shape("block_table", block_table, right, "be [the query's batch size, max_pages]")
         checks.shape("key_cache", key, key.shape[2] % PAGE_ROWS == 0, f"have a page size that {PAGE_ROWS} divides")
-        layout = Layout(cache_seqlens, block_table, "paged", query.shape[2], key.shape[2] * block_table.shape[1])
+        layout = Layout(cache_seqlens, block_table, "paged", longest, key.shape[2] * block_table.shape[1])
     with torch.no_grad():
-        out, lse = attend(query, key, value, None, Options("bottom_right", window, softcap, sinks, 0.0, scale), layout)
+        options = Options("bottom_right", window, softcap, sinks, 0.0, scale)
+        out, lse = attend(query, key, value, None, options, layout, cu_seqlens_q)
+    if cu_seqlens_q is not None:
+        out, lse = out.squeeze(0).transpose(0, 1), lse.squeeze(0)
     return (out, lse) if return_lse else out

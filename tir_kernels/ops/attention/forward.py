@@ -2,47 +2,53 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tir_kernels import runtime
-from tir_kernels.kinds.attention import key_parts
 from tir_kernels.ops.attention.backward import Gradients, attention_backward
 from tir_kernels.ops.attention.batching import as_one_batch
+from tir_kernels.ops.attention.launching import Results, launch
 from tir_kernels.ops.attention.problem import FIRST_SCALAR, SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import fill, zero
 from tir_kernels.runtime.plans import logged
-from tir_kernels.specs import Attention, Merge
-
-attention_spec = cache(Attention)
-Results = tuple[Tensor, Tensor, Tensor]
 
 
-def allocate(*arguments: Any) -> Results:
-    """After a `Problem` comes whether to keep the statistics. If not, they have no rows."""
-    problem, (keep,) = Problem.split(arguments)
+def allocate_results(problem: Problem, keep_stats: bool, is_packed: bool) -> Results:
+    """Statistics that are not kept have no rows."""
     (B, H, L, _), query = problem.query.shape, problem.query
-    out = empty_like_heads(query, problem.value.shape[3], by_token=problem.layout == "varlen")
+    out = empty_like_heads(query, problem.value.shape[3], by_token=is_packed)
     lse = query.new_empty((B, H, L), dtype=torch.float32)
-    return out, lse, lse.new_empty((B, H, L if keep else 0, 2))
+    return Results(out, lse, lse.new_empty((B, H, L if keep_stats else 0, 2)))
 
 
-def compute(*arguments: Any) -> Results:
-    problem, _ = Problem.split(arguments)
-    out, lse, stats = map(runtime.scratch, allocate(*arguments))
+def allocate(*arguments: Any) -> tuple[Tensor, ...]:
+    problem, (keep,) = Problem.split(arguments)
+    return tuple(allocate_results(problem, keep, problem.layout == "varlen"))
+
+
+def compute(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    problem, (keep,) = Problem.split(arguments)
+    return fill_results(problem, allocate_results(problem, keep, problem.layout == "varlen"))
+
+
+def fill_results(
+    problem: Problem, results: Results, query_offsets: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, stats = map(runtime.scratch, results)
+    offsets = problem.first if problem.layout == "varlen" else query_offsets
     is_empty = problem.is_empty
-    if is_empty or problem.layout == "varlen":  # tokens outside every sequence belong to no thread block
+    if is_empty or offsets is not None:  # tokens outside every sequence belong to no thread block
         zero(out)
         zero(stats)
         fill(lse, -math.inf)
     if not is_empty and out.numel():
-        launch(problem, out, lse, stats)
+        launch(problem, results, query_offsets)
     elif problem.sinks is not None:
-        write_sinks_alone(lse, problem.sinks, problem.first if problem.layout == "varlen" else None)
+        write_sinks_alone(lse, problem.sinks, offsets)
     return out, lse, stats
 
 
@@ -55,24 +61,7 @@ def write_sinks_alone(lse: Tensor, sinks: Tensor, offsets: Tensor | None) -> Non
         lse.masked_fill_((tokens < offsets[0]) | (tokens >= offsets[-1]), -math.inf)
 
 
-def launch(problem: Problem, out: Tensor, lse: Tensor, stats: Tensor) -> None:
-    spec, device = attention_spec(*problem.features(), problem.sinks is not None), out.device
-    launcher = runtime.select(spec, problem.sizes, device)
-    inputs = problem.arguments()
-    if not launcher.config.split:
-        running = runtime.scratch(lse.new_empty(out.shape)) if launcher.config.chunk else None
-        launcher(**inputs, Sinks=problem.sinks, Out=out, Stats=stats, Lse=lse, Running=running)
-        return
-    count = key_parts(launcher.config, problem.sizes, runtime.card_of(device))
-    parts, part_stats = lse.new_empty((count, *out.shape)), lse.new_empty((count, *lse.shape, 2))
-    if problem.layout == "varlen":
-        zero(part_stats)
-    launcher(**inputs, Sinks=problem.sinks, Out=runtime.scratch(parts), Stats=runtime.scratch(part_stats))
-    merge, unit = runtime.select(Merge(spec.dtype), (), device), 1.0 if spec.scales_scores else problem.scale
-    merge(Parts=parts, PartStats=part_stats, unit=unit, Out=out, Stats=stats, Lse=lse)
-
-
-def save(ctx: Any, inputs: Sequence[Any], outputs: Results) -> None:
+def save(ctx: Any, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     out, lse, stats = outputs
     ctx.save_for_backward(*inputs[:FIRST_SCALAR], out, lse, stats)
     ctx.scalars = inputs[FIRST_SCALAR:]
@@ -100,3 +89,26 @@ attention = Operator(f"attention({SCHEMA}, bool keep) -> (Tensor, Tensor, Tensor
 attention.differentiate(save, backward, replay_backward=True)
 attention.batch(lambda samples, is_batched, *arguments: as_one_batch(attention, samples, is_batched, arguments))
 attention.count_flops(flops)
+
+
+def allocate_packed(*arguments: Any) -> tuple[Tensor, Tensor]:
+    out, lse, _ = allocate_results(Problem.split(arguments)[0], keep_stats=False, is_packed=True)
+    return out, lse
+
+
+def compute_packed(*arguments: Any) -> tuple[Tensor, Tensor]:
+    """A cache's queries lie end to end in one entry of the batch, and the last argument has their offsets."""
+    problem, (offsets,) = Problem.split(arguments)
+    out, lse, _ = fill_results(problem, allocate_results(problem, keep_stats=False, is_packed=True), offsets)
+    return out, lse
+
+
+def packed_flops(*arguments: Any) -> int:
+    problem, (offsets,) = Problem.split(arguments)
+    return 2 * problem.count_scores(offsets) * (problem.query.shape[3] + problem.value.shape[3])
+
+
+packed_cache_attention = Operator(
+    f"packed_cache_attention({SCHEMA}, Tensor query_offsets) -> (Tensor, Tensor)", compute_packed, allocate_packed
+)
+packed_cache_attention.count_flops(packed_flops)

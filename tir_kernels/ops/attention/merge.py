@@ -12,6 +12,7 @@ from tir_kernels.ops import checks
 from tir_kernels.ops.checks import FLOATS, NAMES
 from tir_kernels.ops.library import Operator
 from tir_kernels.specs import Merge
+from tir_kernels.specs.attention import TABLE_COLUMNS
 
 
 def allocate(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
@@ -22,13 +23,20 @@ def compute(parts: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     """Parts are [P, ..., D], and their LSEs [P, ...]."""
     out, lse = allocate(parts, lses)
     if out.numel():
-        rows, name = (1, 1, lse.numel()), NAMES[parts.dtype]
+        rows, name = (1, lse.numel()), NAMES[parts.dtype]
         checks.lengths("the rows and the columns to merge", lse.numel(), out.shape[-1])
         stats = torch.stack((lses, (lses != -math.inf).float()), -1).contiguous().view(-1, *rows, 2)
         parts = parts.contiguous().view(len(parts), *rows, -1)
-        launcher = runtime.select(Merge(name, name), (), out.device)
-        no_stats = lse.new_empty((1, 1, 0, 2))
-        launcher(Parts=parts, PartStats=stats, unit=1.0, Out=out.view(*rows, -1), Stats=no_stats, Lse=lse.view(rows))
+        runtime.select(Merge(name, name), (out.numel(),), out.device)(
+            Parts=parts,
+            PartStats=stats,
+            Shares=lse.new_empty((0, TABLE_COLUMNS), dtype=torch.int32),
+            sequences=1,
+            unit=1.0,
+            Out=out.view(1, *rows, -1),
+            Stats=lse.new_empty((1, 1, 0, 2)),
+            Lse=lse.view(1, *rows),
+        )
     return out, lse
 
 

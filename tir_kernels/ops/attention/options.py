@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tir_kernels.ops import checks
-from tir_kernels.ops.attention.forward import attention
+from tir_kernels.ops.attention.forward import attention, packed_cache_attention
 from tir_kernels.ops.attention.problem import UNBOUNDED
 from tir_kernels.ops.checks import FLOATS
 from tir_kernels.ops.library import may_be_sharded, needs_gradient
@@ -110,7 +110,13 @@ def draw_seed(device: torch.device) -> Tensor:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: Options, layout: Layout | None = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    options: Options,
+    layout: Layout | None = None,
+    query_offsets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE, for checked tensors of four dimensions."""
     causal, window, softcap, sinks, dropout_p, scale, formula, head_values = options
@@ -141,7 +147,8 @@ def attend(
     layout = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
     softcap, keep_stats = float(softcap or 0), needs_gradient(query, key, value, mask, sinks)
     tensors = query, key, value, mask, sinks, seed, head_values
-    out, lse, _ = attention(
-        *tensors, *layout, float(scale), before, after, bottom_right, softcap, float(dropout_p), formula, keep_stats
-    )
+    problem = *tensors, *layout, float(scale), before, after, bottom_right, softcap, float(dropout_p), formula
+    if query_offsets is not None:
+        return packed_cache_attention(*problem, query_offsets)
+    out, lse, _ = attention(*problem, keep_stats)
     return out, lse

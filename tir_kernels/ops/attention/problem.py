@@ -9,7 +9,7 @@ from torch import Tensor
 from tir_kernels.ops import checks
 from tir_kernels.ops.checks import NAMES
 from tir_kernels.ops.tensors import in_vectors, one_pass
-from tir_kernels.specs.attention import HEAD_DIMS
+from tir_kernels.specs.attention import HEAD_DIMS, WIDEST_IN_ONE_WARP
 
 UNBOUNDED = 2 * checks.LONGEST  # a side of the band that excludes no key
 
@@ -52,7 +52,7 @@ class Problem(NamedTuple):
     @property
     def sizes(self) -> tuple[int, ...]:
         """What the choice of a kernel goes by: B, H, Hkv, L and S."""
-        batches = len(self.first) - 1 if self.first is not None and self.layout == "varlen" else len(self.query)
+        batches = len(self.query) if self.first is None else len(self.first) - (self.layout == "varlen")
         return batches, self.query.shape[1], self.key.shape[1], self.longest_query, self.longest_key
 
     @property
@@ -64,14 +64,22 @@ class Problem(NamedTuple):
     def mask_by_row(self) -> bool:
         return self.mask is not None and self.key.shape[2] > 1 and (self.mask.shape[3] == 1 or self.mask.stride(3) == 0)
 
-    def count_scores(self) -> int:
+    def count_scores(self, query_offsets: Tensor | None = None) -> int:
         """Over all heads, hidden ones included, as PyTorch counts them. It reads lengths that are on the device."""
         batches, heads, _, queries, keys = self.sizes
         if self.first is None or type(self.first) is not Tensor or self.first.is_meta:  # no lengths to read
             return batches * heads * queries * keys
         if self.second is not None and self.layout == "varlen":
             return heads * int((self.first.diff().long() * self.second.diff()).sum())
-        return heads * queries * int(self.first.clamp(0, keys).sum())
+        each = queries if query_offsets is None else query_offsets.diff()
+        return heads * int((self.first.clamp(0, keys).long() * each).sum())
+
+    @property
+    def has_shared_values(self) -> bool:
+        """Whether the values are a view of the keys' first columns, as in latent attention. Only wide heads gain."""
+        key, value = self.key, self.value
+        is_view = value.data_ptr() == key.data_ptr() and value.stride() == key.stride()
+        return is_view and value.shape[3] <= key.shape[3] > WIDEST_IN_ONE_WARP
 
     def features(self) -> tuple[Any, ...]:
         """The fields of `AttentionFeatures`."""
@@ -80,10 +88,11 @@ class Problem(NamedTuple):
         extras = self.mask_by_row, self.softcap > 0, self.seed is not None, one_pass(query), self.formula
         return NAMES[query.dtype], *dims, self.layout, mask, *extras
 
-    def arguments(self) -> dict[str, Any]:
+    def arguments(self, shared_values: bool = False) -> dict[str, Any]:
         """What the forward and the backward kernels all take."""
         checks.lengths("the batch, the heads and the lengths", *self.sizes, self.query.shape[2], self.key.shape[2])
-        named: dict[str, Any] = {"Q": in_vectors(self.query), "K": in_vectors(self.key), "V": in_vectors(self.value)}
+        named: dict[str, Any] = {"Q": in_vectors(self.query), "K": in_vectors(self.key)}
+        named["V"] = None if shared_values else in_vectors(self.value)
         named |= {"scale": self.scale, "before": self.before, "after": self.after, "corner": int(self.bottom_right)}
         named |= {"cap": self.softcap or None, "HeadValues": self.head_values}
         if self.layout == "varlen":
