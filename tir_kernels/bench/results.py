@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-OURS = "ours"
+OURS, FASTEST = "ours", "fastest"
 
 
 @dataclass
@@ -25,6 +25,13 @@ class Measurement:
         if self.failure:
             return {}
         return {name: value / self.values[OURS] for name, value in self.values.items() if name != OURS}
+
+    def keep_fastest_peer(self) -> None:
+        """Leaves one peer, FASTEST. The label says which it was, and refusals matter only if all refused."""
+        if peers := [name for name in self.values if name != OURS]:
+            winner = min(peers, key=self.values.__getitem__)
+            self.values = {OURS: self.values[OURS], FASTEST: self.values[winner]}
+            self.label, self.refusals = f"{self.label} ({winner})", {}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 
 from tir_kernels.bench.cases import Case, Contest
 from tir_kernels.bench.meters import Meter, capturable, race, synchronize
-from tir_kernels.bench.results import OURS, Measurement, SuiteResult
+from tir_kernels.bench.results import FASTEST, OURS, Measurement, SuiteResult
 from tir_kernels.bench.suites import Suite
 
 
@@ -72,4 +72,8 @@ class Runner:
         measurements = [self.measure(case, suite.meter) for case in suite.cases]
         for case, measurement in zip(suite.cases, measurements, strict=True):
             measurement.groups = [name for name, members in suite.groups.items() if case in members]
+            if suite.against_fastest:
+                measurement.keep_fastest_peer()
+        if suite.against_fastest:  # the worst first
+            measurements.sort(key=lambda each: each.ratios.get(FASTEST, 0))
         return SuiteResult(suite.title, suite.meter.unit, measurements)

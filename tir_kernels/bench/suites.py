@@ -1,6 +1,7 @@
 """The suites: which cases, measured how, and grouped into which figures."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -14,11 +15,13 @@ from tir_kernels.bench.cases import (
     LinearCase,
     LinearChainCase,
     MatmulCase,
+    PagedCase,
     QuantizedCase,
     RepackCase,
     TrainingStepCase,
     WeightFormat,
 )
+from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
 
 
@@ -28,6 +31,7 @@ class Suite:
     cases: list[Case]  # in the order in which they run
     groups: dict[str, list[Case]]  # each gives one figure against each peer
     meter: Meter = meters.GRAPH_TIME
+    against_fastest: bool = False  # the peers count as one, the fastest for each case, and so any of them may refuse
 
 
 def whole(title: str, cases: list, meter: Meter = meters.GRAPH_TIME) -> Suite:
@@ -44,6 +48,41 @@ GEMM_FP32 = MatmulCase(4096, 4096, 4096, dtype=torch.float32)
 LONG_ATTENTION = [AttentionCase(4, 2048 // dim, 4096, dim, causal) for dim in (64, 128) for causal in (False, True)]
 ATTENTION = [*LONG_ATTENTION, AttentionCase(4, 8, 4096, 256), AttentionCase(32, 16, 512, 64)]
 LAYERS = [(4096, 4096), (14336, 4096), (8192, 28672)]  # N, K
+UNEVEN = (65536, *(100 + 1500 * n // 62 for n in range(63)))  # one long sequence, and 63 from 100 to 1,600
+in_bfloat16 = partial(AttentionCase, dtype=torch.bfloat16)
+MODELS = [
+    in_bfloat16(2, 32, 8192, 128, causal=True, key_heads=8, name="Llama", peers=("cuDNN",)),
+    in_bfloat16(1, 32, 4096, 192, causal=True, value_dim=128, name="DeepSeek", peers=("cuDNN",)),
+    in_bfloat16(1, 24, 4608, 128, name="FLUX", peers=("cuDNN",)),
+    in_bfloat16(16, 16, 1024, 72, name="DiT-XL", peers=("cuDNN",)),
+    in_bfloat16(128, 12, 197, 64, name="ViT-B", peers=("cuDNN",)),
+    in_bfloat16(8, 10, 4096, 64, keys=77, name="SDXL", peers=("cuDNN",)),
+    in_bfloat16(4, 1, 4096, 512, name="VAE", peers=("efficient",)),
+]
+latent = partial(PagedCase, (4096,) * 64, key_heads=1, dim=576, latent_dim=512)
+
+
+def sweep() -> Suite:
+    """Varies one thing at a time, about B4 H16 S2048 in bfloat16 with a head size of 64 or 128."""
+    groups = {
+        "head sizes": [in_bfloat16(4, 16, 2048, dim) for dim in (16, 32, 40, 80, 96, 112, 160, 256)],
+        "lengths": [
+            *(in_bfloat16(8192 // length, 16, length, 64) for length in (16, 49, 128, 257, 577)),
+            *(in_bfloat16(4, 16, length, 128, keys=keys) for length, keys in ((32, 4096), (256, 4096), (4096, 32))),
+            in_bfloat16(1, 2, 16384, 128, causal=True),
+        ],
+        "grouping": [in_bfloat16(4, 16, 2048, 128, causal=True, key_heads=heads) for heads in (1, 4)],
+        "dtypes": [AttentionCase(4, 16, 1024, dim, dtype=torch.float32) for dim in (64, 128)],
+        "options": [
+            in_bfloat16(4, 16, 1024, 64, bias=True),
+            in_bfloat16(4, 16, 1024, 128, causal=True, dropout=0.1),
+        ],
+    }
+    groups = {name: [*cases, *(replace(c, backward=True) for c in cases)] for name, cases in groups.items()}
+    heads = (32, 32, 128), (64, 8, 64), (32, 1, 128), (8, 4, 256)
+    decoding = [DecodeCase(8, 2048, *each, dtype=torch.bfloat16) for each in heads]
+    title = "attention's sizes and options, against the fastest of PyTorch's back ends for each"
+    return replace(grouped(title, groups | {"decoding": decoding}), against_fastest=True)
 
 
 def attention(title: str, *, backward: bool) -> Suite:
@@ -97,6 +136,20 @@ SUITES = {
         meter=meters.PEAK_MEMORY,
     ),
     "decode": whole("one token, 32 query heads on 8 key heads, D128", [DecodeCase(1, 8192), DecodeCase(32, 4096)]),
+    "models": both_passes("attention as real models call it", *MODELS),
+    "dropout": both_passes(
+        "attention with a dropout of 0.1",
+        in_bfloat16(32, 12, 512, 64, dropout=0.1, name="BERT", peers=("flash", "cuDNN")),
+        in_bfloat16(8, 12, 1024, 64, causal=True, dropout=0.1, name="GPT-2", peers=("flash", "cuDNN")),
+    ),
+    "paged": whole("decoding over shuffled pages of 16", [PagedCase((4096,) * 32, tokens) for tokens in (1, 4)]),
+    "paged-uneven": whole("decoding one long sequence among short ones", [PagedCase(UNEVEN)]),
+    "paged-latent": grouped(
+        "DeepSeek's latent attention, whose values are a view of its keys",
+        {"16 heads": [latent(heads=16)], "more rows": [latent(heads=16, new_tokens=4), latent(heads=128)]},
+    ),
+    "paged-prefill": whole("a chunk of a prompt over pages", [PagedCase((8192,) * 4, 1024, peer=CONTIGUOUS)]),
+    "attention-sweep": sweep(),
     "quantized": quantized(
         "4 bits in groups of 128",
         WeightFormat(),

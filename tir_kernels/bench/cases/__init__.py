@@ -3,6 +3,7 @@
 from tir_kernels.bench.cases.attention import AttentionCase, DecodeCase
 from tir_kernels.bench.cases.contest import Calls, Case, Contest
 from tir_kernels.bench.cases.eager import AttentionChainCase, LinearChainCase, TrainingStepCase
+from tir_kernels.bench.cases.paged import PagedCase
 from tir_kernels.bench.cases.products import LinearCase, MatmulCase
 from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
 
@@ -17,6 +18,7 @@ __all__ = [
     "LinearCase",
     "LinearChainCase",
     "MatmulCase",
+    "PagedCase",
     "QuantizedCase",
     "RepackCase",
     "TrainingStepCase",
