@@ -1,18 +1,40 @@
 """Checks and measures the cases of a suite. A peer that refuses, or a case that fails, costs only itself."""
 
 import multiprocessing
+from collections.abc import Iterable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import suppress
 
 import torch
 
+from tir_kernels import runtime
 from tir_kernels.bench.cases import Case, Contest
 from tir_kernels.bench.meters import Meter, capturable, race, synchronize
 from tir_kernels.bench.results import FASTEST, OURS, Measurement, SuiteResult
 from tir_kernels.bench.suites import Suite
+from tir_kernels.compiler.toolkit import BuildError
 
 
 def summarize(problem: Exception) -> str:
     return f"{type(problem).__name__}: {' '.join(str(problem).split())[:400]}"
+
+
+def call_once(case: Case, device: torch.device) -> None:
+    contest = case.prepare(device)
+    with contest.setting():
+        contest.ours[0]()
+
+
+def build_ahead(cases: Iterable[Case], device: torch.device) -> None:
+    """Builds the cases' kernels side by side. A failure is left for the measurement of its case to meet and report."""
+    target = runtime.target_of(device)
+    dry_run = runtime.DryRun(target.card, target.arch)
+    with runtime.using(dry_run, device.type):
+        for case in dict.fromkeys(cases):
+            with suppress(Exception):
+                call_once(case, device)
+    with suppress(BuildError):
+        target.build(kernel for kernel, _ in dry_run.launches)
 
 
 def compete(contest: Contest, meter: Meter, result: Measurement) -> None:

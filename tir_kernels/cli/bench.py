@@ -23,7 +23,7 @@ def measured(patterns: list[str] | None, commit: str | None, json: Path | None, 
     import torch
 
     from tir_kernels.bench.environment import describe
-    from tir_kernels.bench.runner import Runner
+    from tir_kernels.bench.runner import Runner, build_ahead
     from tir_kernels.bench.suites import SUITES
 
     names = select(patterns, SUITES)
@@ -31,6 +31,7 @@ def measured(patterns: list[str] | None, commit: str | None, json: Path | None, 
         raise typer.BadParameter("the suites need a CUDA GPU, and PyTorch finds none; --load shows a saved run")
     device = torch.device("cuda", torch.cuda.current_device())
     report, runner = Report(describe(device, commit)), Runner(device)
+    build_ahead((case for name in names for case in SUITES[name].cases), device)
     for name in names:
         report.suites[name] = runner.run(SUITES[name])
         if json:

@@ -93,6 +93,16 @@ def attention_strategies(*arguments: Any) -> list[Strategy]:
     return strategies
 
 
+@rule(torch.ops.tir_kernels.packed_cache_attention.default)
+def packed_cache_strategies(*arguments: Any) -> list[Strategy]:
+    """All sequences' queries lie in one entry of the batch, so only the heads can be sharded."""
+    problem, _ = Problem.split(arguments)
+    strategies: list[Strategy] = [([REPLICATED, REPLICATED], given(arguments, []))]
+    if placements := attention_axes(problem).get(HEADS):
+        strategies.append(([Shard(HEADS), Shard(HEADS)], given(arguments, in_order(placements, Problem._fields))))
+    return strategies
+
+
 @rule(torch.ops.tir_kernels.attention_backward.default)
 def attention_backward_strategies(*arguments: Any) -> list[Strategy]:
     """The gradient of a tensor that every rank holds whole is a sum over the ranks."""

@@ -43,9 +43,7 @@ class AttentionConfig(TensorCoreConfig):
     staged: bool = False  # each step is summed apart, then added
     ahead: bool = False  # if specialized: the next tile's Q loads while this tile's is in use
     turns: bool = False  # if specialized: the warpgroups multiply in turn (ping-pong)
-    warp_cols: int = (
-        1  # for wide heads: so many warps share a band of rows, and each holds some of its output's columns
-    )
+    warp_cols: int = 1  # for wide heads: the warps that share a band of rows, each with some of the output's columns
     padded: bool = False  # if specialized: tiles are loaded in whole lines, of which the products use the head's part
 
     def shares_tile(self, spec: "AttentionFeatures") -> bool:

@@ -23,10 +23,16 @@ def register_transformers() -> None:
 
     from tir_kernels.integrations.transformers import quantizer  # noqa: F401, as importing it registers it
     from tir_kernels.integrations.transformers.attention import attention_forward
+    from tir_kernels.integrations.transformers.batching import accept_in_continuous_batching
+    from tir_kernels.integrations.transformers.families import check_families_on_loading
     from tir_kernels.integrations.transformers.masks import make_mask
+    from tir_kernels.integrations.transformers.stop_check import defer_for_static_caches
 
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, make_mask)  # without this, padding would vanish silently
+    check_families_on_loading()
+    accept_in_continuous_batching()
+    defer_for_static_caches()
 
 
 def quantize_model(

@@ -5,17 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tir_kernels.integrations.transformers.families import check_families_on_loading, follows_sdpa
+from tir_kernels.integrations.transformers.families import follows_sdpa
 from tir_kernels.integrations.transformers.masks import Packing, Pattern, pattern_of
-from tir_kernels.integrations.transformers.stop_check import defer_for_static_caches
+from tir_kernels.integrations.transformers.paged import STEP, attend_step
 from tir_kernels.ops import checks
 from tir_kernels.ops.attention.entries import NAMES, attention, varlen_attention
 from tir_kernels.ops.attention.options import Options, attend, check_heads, checked_mask, inputs
 from tir_kernels.ops.replay import replayed
-
-# This module is imported only to be registered, so these are part of `register_transformers`.
-check_families_on_loading()
-defer_for_static_caches()
 
 # Scores in one entry of a batch from which it fills a GPU, and takes longer than the host needs to launch it.
 ENTRY_ALONE = 2**27
@@ -25,8 +21,6 @@ UNSUPPORTED = {
     "head_mask": "heads are not scaled one by one",
     "indices": "keys are not selected by index",
     "block_indices": "keys are not selected by index",
-    "read_index": "continuous batching has a cache of its own",
-    "block_table": "continuous batching has a cache of its own",
 }
 
 
@@ -54,7 +48,16 @@ def attention_forward(
     if query.shape[0] == 1 and key.shape[0] != 1:  # learnt queries, shared by the batch
         query = query.expand(key.shape[0], -1, -1, -1)
 
-    mask, packing, sinks = attention_mask, packing_of(others), sinks if s_aux is None else s_aux
+    sinks = sinks if s_aux is None else s_aux
+    if "write_index" in others:  # continuous batching
+        if STEP not in others or attention_mask is not None or position_bias is not None or dropout:
+            raise ValueError(
+                f"{type(module).__name__} cannot run on tir_kernels under continuous batching, which needs each layer "
+                "to have keys of its own in the cache, and no mask, position bias or dropout"
+            )
+        return attend_step(others[STEP], query, key, value, softcap=softcap, sinks=sinks, scale=scaling), None
+
+    mask, packing = attention_mask, packing_of(others)
     unrestricted = mask is None and packing is None and position_bias is None and not sliding_window
     if unrestricted and sinks is None and query.shape[2] == 1:  # plain decoding, whose speed is that of the host
         output: Any = attention(query, key, value, softcap=softcap, dropout_p=dropout, scale=scaling)
