@@ -8,7 +8,16 @@ import pytest
 from tests.hopper import is_specialized
 from tir_kernels import kinds
 from tir_kernels.compiler.link import ARCHS, runs_on
-from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, QuantizedMatmul, QueryGradient, RowStatistics
+from tir_kernels.specs import (
+    CARDS,
+    Attention,
+    AttentionBackward,
+    DivideKeys,
+    Gemm,
+    QuantizedMatmul,
+    QueryGradient,
+    RowStatistics,
+)
 from tir_kernels.specs.attention import HEAD_DIMS
 
 DTYPES = "float16", "bfloat16", "float32"
@@ -40,7 +49,7 @@ def quantized_specs():
 
 def specs(every_pair=False):
     """The plainest come first. With `every_pair`, each head dimension meets each value dimension."""
-    helpers = RowStatistics("float16"), QueryGradient("float16")
+    helpers = RowStatistics("float16"), QueryGradient("float16"), DivideKeys("float32")
     return list(dict.fromkeys([*gemm_specs(), *quantized_specs(), *attention_specs(every_pair), *helpers]))
 
 

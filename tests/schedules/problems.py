@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import tir_kernels as tk
+from tests.ops.caches import assert_decode, cache
 from tests.ops.inputs import BF16, F16, F32, qkv, randn, seeded
 from tests.ops.tolerance import assert_matches, assert_quantized
 from tir_kernels import runtime
@@ -105,6 +106,10 @@ def merge(spec, config, device):
     assert_matches(partial(tk.attention, return_lse=True), reference.attention, *inputs)
 
 
+def divide_keys(spec, config, device):
+    assert_decode(*cache(device, [1100, 0, 65, 300]))
+
+
 PROBLEMS = {
     "gemm": gemm,
     "sum_parts": sum_parts,
@@ -115,4 +120,5 @@ PROBLEMS = {
     "row_statistics": around_backward,
     "query_gradient": around_backward,
     "merge": merge,
+    "divide_keys": divide_keys,
 }
