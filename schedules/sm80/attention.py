@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 
+from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.tirx import Buffer
 
-from tir_kernels.definitions.blocks import ADD, RESULT
+from tir_kernels.definitions.blocks import ADD
 from tir_kernels.intrinsics.warp import SHARED
-from tir_kernels.lowering.ir import shape_of
+from tir_kernels.lowering.ir import find, shape_of
 from tir_kernels.schedules.memory import copy_in, pipeline
-from tir_kernels.schedules.roles import Blocks, only, place_buffers, read_index, written
+from tir_kernels.schedules.roles import Blocks, only, place_buffers, read_index, value_of, writer, written
 from tir_kernels.schedules.sm80.steps import elementwise, hold_left_operands, multiply
 from tir_kernels.schedules.threads import Warps, in_fragments, launch
 from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, BackwardConfig
@@ -56,15 +57,15 @@ def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardCo
         copy_in(sch, load, warps)
     if config.hold:
         hold_left_operands(sch, blocks, warps)
-    query_product, adding = query_gradient(blocks)
-    if query_product:
-        grid = regrid(sch, query_product, blocks, warps)
-        multiply(sch, query_product, grid, spec.tf32)
-        elementwise(sch, adding, grid)
+    atomics = atomic_products(sch, blocks)
+    for add, product in atomics.items():
+        grid = regrid(sch, product, blocks, warps)
+        multiply(sch, product, grid, spec.tf32)
+        elementwise(sch, [add], grid)
     for product in blocks.products:
-        if product != query_product:
+        if product not in atomics.values():
             multiply(sch, product, warps, spec.tf32)
-    elementwise(sch, [name for name in blocks.elementwise if name not in adding], warps)
+    elementwise(sch, [name for name in blocks.elementwise if name not in atomics], warps)
     pipeline(sch, config.stages)
 
 
@@ -73,13 +74,10 @@ def shared_in_backward(blocks: Blocks, warps: Warps) -> list[str]:
     return [*blocks.results, *(blocks.computed_operands if warps.cols > 1 else ())]
 
 
-def query_gradient(blocks: Blocks) -> tuple[str | None, list[str]]:
-    """The product that each step adds to global memory, its share of dQ, and the blocks that do so, if any."""
-    for product in blocks.products:
-        adding = [name for name in blocks.elementwise if name in blocks.fed_by([product])]
-        if all(name in blocks.in_scans and blocks.roles[name] in (RESULT, ADD) for name in adding):
-            return product, adding
-    return None, []
+def atomic_products(sch: Schedule, blocks: Blocks) -> dict[str, str]:
+    """Each block that adds into global memory at every step, with the product that it adds: the step's share of dQ."""
+    adding = [name for name in blocks.with_role(ADD) if name in blocks.in_scans]
+    return {add: writer(sch, find(value_of(sch, add).b, TensorLoad)[0].source) for add in adding}
 
 
 def regrid(sch: Schedule, product: str, blocks: Blocks, warps: Warps) -> Warps:

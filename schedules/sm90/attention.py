@@ -8,7 +8,7 @@ from tir_kernels.definitions.blocks import FOLD, RESCALE_TEST
 from tir_kernels.lowering import marks
 from tir_kernels.schedules.roles import Blocks, main_loops, only, place_buffers
 from tir_kernels.schedules.sm80 import steps
-from tir_kernels.schedules.sm80.attention import query_gradient, regrid, shared_in_backward, softmax_and_output
+from tir_kernels.schedules.sm80.attention import atomic_products, regrid, shared_in_backward, softmax_and_output
 from tir_kernels.schedules.sm90.steps import elementwise, load_by_tma, multiply, start_in_order
 from tir_kernels.schedules.threads import Warps, launch
 from tir_kernels.specs import Attention, AttentionBackward, AttentionConfig, BackwardConfig
@@ -39,18 +39,17 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
 
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:
-    """dP runs beside the exponentials, and dV beside dS. dQ goes ahead of dK, which runs while dQ is added."""
+    """dP runs beside the exponentials, and dV beside dS. dQ goes ahead of dK, which then runs beside dQ's atomics."""
     blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, grouped=True)
     launch(sch, config.group, over=2, reverse=spec.gradients == "q")
     place_buffers(sch, shared=shared_in_backward(blocks, warps))
     load_by_tma(sch, blocks, config.stages, held=1 + config.ahead)
-    (query_product, adding), issues = query_gradient(blocks), {}
-    if query_product:
-        grid = regrid(sch, query_product, blocks, warps)
-        issues[query_product] = multiply(sch, query_product, grid)
-        elementwise(sch, adding, grid, config.outgoing)
-    *earlier, last = (product for product in blocks.products if product != query_product)
-    order = [*earlier, *issues, last, *adding]
-    issues |= {product: multiply(sch, product, warps) for product in (*earlier, last)}
-    elementwise(sch, [name for name in blocks.elementwise if name not in adding], warps, config.outgoing)
-    start_in_order(sch, order, issues)
+    atomics, issues = atomic_products(sch, blocks), {}
+    for add, product in atomics.items():
+        grid = regrid(sch, product, blocks, warps)
+        issues[product] = multiply(sch, product, grid)
+        steps.elementwise(sch, [add], grid)
+    *earlier, last = others = [product for product in blocks.products if product not in issues]
+    issues |= {product: multiply(sch, product, warps) for product in others}
+    elementwise(sch, [name for name in blocks.elementwise if name not in atomics], warps, config.outgoing)
+    start_in_order(sch, [*earlier, *atomics.values(), last, *atomics], issues)

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
-from tir_kernels.definitions.blocks import RESULT
+from tir_kernels.definitions.blocks import STORE
 from tir_kernels.intrinsics.warp import SHARED, THREADS
 from tir_kernels.intrinsics.wgmma import wgmma
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
-from tir_kernels.schedules.roles import Blocks, operands, role_of, writer, written
+from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
 from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments
 from tir_kernels.specs.kernel import LINE
@@ -48,11 +48,13 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
 def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int = 1) -> None:
     """As for sm_80, but results leave by TMA, with up to `outgoing` panels of each warp on their way."""
     rest = list(names)
-    for result in [name for name in rest if role_of(sch, name) == RESULT and written(sch, name).scope() == SHARED]:
-        store = rest.pop(rest.index(result) + 1)  # as `blocks` makes the two
-        rest.remove(result)
-        by_lane(sch, by_panel(sch, result, warps)[1:], paired=True)
-        sch.annotate(by_panel(sch, store, warps)[0], marks.OUTGOING, outgoing)
+    in_scans = blocks_in_scans(sch)
+    for store in [name for name in rest if role_of(sch, name) == STORE and name not in in_scans]:
+        if (tile := copied_tile(sch, store)) is not None and tile.scope() == SHARED:
+            result = writer(sch, tile)
+            rest = [other for other in rest if other not in (store, result)]
+            by_lane(sch, by_panel(sch, result, warps)[1:], paired=True)
+            sch.annotate(by_panel(sch, store, warps)[0], marks.OUTGOING, outgoing)
     steps.elementwise(sch, rest, warps)
 
 

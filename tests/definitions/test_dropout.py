@@ -21,9 +21,11 @@ KNOWN_ANSWERS = [
 def test_philox_gives_the_published_answers(counter, key, answer):
     with blocks.kernel("draw") as builder:
         Counter, Words = blocks.tensor("Counter", (2,), "int32"), blocks.tensor("Words", (2,), "int32")
+        words = blocks.temporary("words", (2,), "uint32")
         with blocks.block("draw", blocks.MAP, (1,)):
-            for n, word in enumerate(philox([Counter[0], Counter[1]], key)):
-                T.buffer_store(Words, word.astype("int32"), [n])
+            philox([Counter[0], Counter[1]], words, (), key)
+            for n in range(2):
+                T.buffer_store(Words, words[n].astype("int32"), [n])
     words = torch.zeros(2, dtype=torch.int32)
     tirx.build(builder.get(), target="llvm")(torch.tensor(counter).int(), words)
     assert (words.long() % 2**32).tolist() == answer

@@ -75,7 +75,8 @@ def sweep() -> Suite:
         "dtypes": [AttentionCase(4, 16, 1024, dim, dtype=torch.float32) for dim in (64, 128)],
         "options": [
             in_bfloat16(4, 16, 1024, 64, bias=True),
-            in_bfloat16(4, 16, 1024, 128, causal=True, dropout=0.1),
+            # The efficient back end keeps its seed on the host, where a captured backward pass cannot read it.
+            in_bfloat16(4, 16, 1024, 128, causal=True, dropout=0.1, peers=("flash", "cuDNN")),
         ],
     }
     groups = {name: [*cases, *(replace(c, backward=True) for c in cases)] for name, cases in groups.items()}

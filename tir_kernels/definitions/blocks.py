@@ -308,7 +308,6 @@ def store_rounded(name: str, shape: Sequence[Index], target: Buffer, place: Plac
     store(name, shape, target, place, lambda *at: result[at])
 
 
-def add_into(name: str, tile: Buffer, target: Buffer, place: Place, staged: bool = False) -> None:
-    """Add a tile to `target`, which other tiles add to as well. With `staged`, by way of a copy that TMA can send."""
-    terms = compute(f"{name}_tile", tile.shape, lambda *at: tile[at], role=RESULT) if staged else tile
-    store(name, tile.shape, target, place, lambda *at: target[tuple(place(*at)[1])] + terms[at], ADD)
+def add_into(name: str, tile: Buffer, target: Buffer, place: Place) -> None:
+    """Add a tile to `target`, which other tiles add to as well."""
+    store(name, tile.shape, target, place, lambda *at: target[tuple(place(*at)[1])] + tile[at], ADD)

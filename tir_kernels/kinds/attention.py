@@ -131,10 +131,12 @@ def division(spec: Attention, config: AttentionConfig, sizes: Sizes, card: Card)
     resident = min(max((card.shared_bytes + RESERVED) // (config.shared_bytes(spec) + RESERVED), 1), MOST_RESIDENT)
     at_once = max(resident * card.multiprocessors // (Hkv * cover(L * (H // Hkv), config.rows)), 1)
     most = cover(S, SHORTEST_PART)
-    can_differ = spec.layout != "dense" and B > 1 and most > 2
-    if can_differ or spec.has_packed_queries:  # the tables also say where a packed sequence's results go
+    even_parts = max(min(at_once // B, most), 1)
+    # Dividing on the device takes a launch, which is wasted where even a full sequence's parts would be short.
+    can_gain = spec.layout != "dense" and B > 1 and cover(S, even_parts) > 2 * SHORTEST_PART
+    if can_gain or spec.has_packed_queries:  # the tables also say where a packed sequence's results go
         return Division(True, B + min(at_once, B * most))
-    return Division(False, B * max(min(at_once // B, most), 1))
+    return Division(False, B * even_parts)
 
 
 def hopper_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
@@ -142,7 +144,8 @@ def hopper_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         return {}
     by_mma = mma_configs(spec, card)
     decode = {name: config for name, config in by_mma.items() if config.split}
-    tile, narrow = partial(AttentionConfig, specialized=True, turns=True), spec.widest <= 64
+    # Dropout's draws outlast the products, so a warpgroup would only lose time by waiting for its turn at them.
+    tile, narrow = partial(AttentionConfig, specialized=True, turns=not spec.dropout), spec.widest <= 64
     if spec.widest > WIDEST_IN_ONE_WARP:
         wide = [tile(64, cols, 4, stages, warp_cols=2) for cols, stages in ((32, 2), (32, 1))]
         found = fitting(spec, card, wide) if spec.value_dim in (128, 256, 512) else []

@@ -78,20 +78,19 @@ def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardCon
     if spec.dtype == "float32" or spec.widest > WIDEST_IN_ONE_WARP or spec.gradients == "mask":
         return {}
     # Two warpgroups share dq's columns, and each needs at least 32.
-    padded = 96 in (spec.head_dim, spec.value_dim) or spec.head_dim == 32
-    tile = partial(BackwardConfig, specialized=True, padded=padded, bulk_add=spec.adds_dq)
-    if spec.widest <= 64:
+    tile = partial(BackwardConfig, specialized=True, padded=spec.head_dim == 32)
+    if spec.widest <= 96:
         tiles = [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)]
     elif spec.widest <= 128 or spec.gradients in ("qk", "v"):
-        tiles = [tile(128, 64, 8, outgoing=2), tile(128, 64, 8), tile(128, 64, 8, bulk_add=False)]
+        tiles = [tile(128, 64, 8, outgoing=2), tile(128, 64, 8)]
     else:
-        tiles = [tile(64, 64, 4, 2), tile(64, 64, 4, 2, bulk_add=False)]
+        tiles = [tile(64, 64, 4, 2)]
     fitting = [each for each in tiles if each.shared_bytes(spec) <= card.shared_bytes]
     return by_heads(spec, fitting[0]) if fitting else {}
 
 
 def companions(spec: AttentionBackward, configs: list[BackwardConfig], arch: str) -> list[Spec]:
-    return [QueryGradient(spec.dtype, tiled=not config.bulk_add) for config in configs if spec.adds_dq]
+    return [QueryGradient(spec.dtype)] if spec.adds_dq else []
 
 
 def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:

@@ -15,6 +15,13 @@ EX2 = """__forceinline__ __device__ float ex2(float x) {
   return x;
 }
 """
+# Written in C++, a product with a constant is one of 64 bits, and ptxas then adds the zero high half in two more steps.
+WIDE_PRODUCT = """__forceinline__ __device__ unsigned long long wide_product(unsigned a, unsigned b) {
+  unsigned long long product;
+  asm("mul.wide.u32 %0, %1, %2;" : "=l"(product) : "r"(a), "r"(b));
+  return product;
+}
+"""
 # log2(erfc(x)) / x for x >= 0, lowest power first: a fit that leaves erf within 2e-8 before rounding.
 LOG2_ERFC = [-1.62790859, -0.918416393, -0.148481613, 0.0282536694]
 LOG2_ERFC += [-0.000774606982, -0.00148946201, 0.000445516209, -4.53599534e-05]
@@ -32,6 +39,17 @@ def erf(x: Expr) -> Expr:
     return tirx.Let(argument, x, tirx.call_pure_extern("float32", "copysignf", 1.0 - exp2(exponent), argument))
 
 
+def widening(product: tirx.Mul) -> Expr:
+    """One instruction for the 64-bit product of an unsigned word and a constant."""
+    word, factor = product.a, product.b
+    if not (isinstance(word, tirx.Cast) and (word.value.ty.dtype, word.ty.dtype) == ("uint32", "uint64")):
+        return product
+    if not (isinstance(factor, tirx.IntImm) and factor.value < 2**32):
+        return product
+    operands = word.value, T.uint32(factor.value)
+    return T.cuda.func_call("wide_product", *operands, source_code=WIDE_PRODUCT, return_type="uint64")
+
+
 def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
     def choose(call: Call) -> Expr:
         if is_call(call, "exp2"):
@@ -44,4 +62,4 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
             return tirx.call_pure_extern("float32", "logf", call.args[0])
         return call
 
-    return rewrite(body, Call, choose)
+    return rewrite(rewrite(body, Call, choose), tirx.Mul, widening)

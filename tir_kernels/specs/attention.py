@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import BYTES, FLOATS, PANEL_BYTES, Config, Spec, TensorCoreConfig, one_of
+from tir_kernels.specs.kernel import BYTES, FLOATS, Config, Spec, TensorCoreConfig, one_of
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 576, 1024)  # a head dimension takes the kernel of the next of these
 WIDEST_IN_ONE_WARP = 256  # columns of the output, for 16 rows, that a warp can hold in registers
@@ -77,7 +77,6 @@ class BackwardConfig(TensorCoreConfig):
     staged: bool = False
     ahead: bool = False  # if specialized: the next tile's held side loads while this tile's is in use
     padded: bool = False  # as for the forward pass
-    bulk_add: bool = False  # if specialized: TMA adds to the float32 sums, in place of an atomic for each element
     split: bool = False  # with dq: each query head has its own thread blocks, which add to sums of dk and dv too
 
     def width(self, head_dim: int) -> int:
@@ -96,10 +95,9 @@ class BackwardConfig(TensorCoreConfig):
             held = (1 + self.ahead) * self.rows * both * item
             scanned = self.stages * (self.cols * both * item + spec.mask_bytes * scores)
             facts *= self.stages if by_keys else 1 + self.ahead
-            warps = self.warp_rows * self.warp_cols
-            # A warp's panels of float32 sums on their way out, unless dk and dv leave through the same.
-            added = warps * self.outgoing * PANEL_BYTES if self.bulk_add and spec.adds_dq and not self.split else 0
-            return self.specialized_bytes(warps, held, scanned, facts, passed, added)
+            # Of dk and dv, one that is no whole number of lines wide leaves through narrower panels of its own.
+            warps, is_mixed = self.warp_rows * self.warp_cols, spec.head_dim % 64 != spec.value_dim % 64
+            return self.specialized_bytes(warps, held, scanned, facts, passed, is_mixed * warps * 16 * 32 * item)
         if self.chunk:
             products = 2 * self.stages * (self.rows + self.cols) * self.chunk
             tiles = (products + (2 * self.cols + self.rows * spec.adds_dq) * self.columns) * item + small
@@ -203,8 +201,6 @@ class QueryGradient(Spec):
 
     operator = "query_gradient"
     config_type = RowsConfig
-
-    tiled: bool = True  # the sums are in the order that suits atomics, and not row by row
 
 
 @dataclass(frozen=True)

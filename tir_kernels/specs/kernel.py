@@ -9,7 +9,6 @@ HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
 VECTOR = 16  # bytes: the most that a thread moves with one instruction
 LINE = 128  # bytes: a line of L2, and once across all 32 banks of shared memory
-PANEL_BYTES = 16 * LINE  # what a warp hands to TMA at a time: its 16 rows of a result, one line of each
 ROUNDING = 256  # bytes of shared memory that a kernel's small tiles may lose to alignment
 CHOICES = "choices"
 
@@ -48,7 +47,7 @@ class TensorCoreConfig(Config):
 
     def specialized_bytes(self, warps: int, *tiles: int) -> int:
         """Each tile starts at a multiple of 1 KiB, and the barriers take one."""
-        return sum(size + -size % 1024 for size in (*tiles, warps * self.outgoing * PANEL_BYTES, 1024))
+        return sum(size + -size % 1024 for size in (*tiles, warps * self.outgoing * 16 * 128, 1024))
 
 
 @dataclass(frozen=True)

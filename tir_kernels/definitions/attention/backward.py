@@ -230,12 +230,10 @@ class Side:
         )
 
     def add(self, target: Buffer, tile: Buffer) -> None:
-        config = self.x.config
-        if config.bulk_add:
-            place = self.rows.columns(target)
-        else:  # the sums have all the columns of the head's bucket, unless a tile has more
-            place = summed_place(self.rows, self.first, target if config.chunk or config.padded else None)
-        blocks.add_into(f"add_{tile.name}", tile, target, place, staged=config.bulk_add)
+        """The sums have all the columns of the head's bucket, so only a tile that may have more needs their edge."""
+        may_overhang = self.x.config.chunk or self.x.config.padded
+        place = summed_place(self.rows, self.first, target if may_overhang else None)
+        blocks.add_into(f"add_{tile.name}", tile, target, place)
 
     def store(self, target: Buffer, sums: Buffer, factor: Expr) -> None:
         place = self.rows.columns(target, self.first)

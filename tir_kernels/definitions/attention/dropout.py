@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
+from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.variant import Tile
@@ -15,14 +16,19 @@ GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio. Its first n multiples, modulo
 ROUNDS = 10
 
 
-def philox(counter: Sequence[Expr], key: int = 0) -> list[Expr]:
-    """Philox2x32-10: two random words from a counter of two."""
-    first, second = (word.astype("uint32") for word in counter)
+def philox(counter: Sequence[Expr], words: Buffer, at: Sequence[Expr], key: int = 0) -> None:
+    """Philox2x32-10: turns a counter of two words into the random words[0, *at] and words[1, *at].
+
+    Each round goes through that buffer. TVM would write named values into one another, for a formula whose size is
+    exponential in the rounds, and which takes a minute to compile.
+    """
+    for n, word in enumerate(counter):
+        T.buffer_store(words, word.astype("uint32"), [n, *at])
     for n in range(ROUNDS):
-        product = let("wide", T.Cast("uint64", first) * T.uint64(MULTIPLIER))
+        product = let("wide", T.Cast("uint64", words[(0, *at)]) * T.uint64(MULTIPLIER))
         high, low = T.Cast("uint32", product >> T.uint64(32)), T.Cast("uint32", product)
-        first, second = high ^ second ^ T.uint32((key + n * GOLDEN) % 2**32), low
-    return [first, second]
+        T.buffer_store(words, high ^ words[(1, *at)] ^ T.uint32((key + n * GOLDEN) % 2**32), [0, *at])
+        T.buffer_store(words, low, [1, *at])
 
 
 class Dropout:
@@ -52,8 +58,7 @@ class Dropout:
             i, j = at[::order]
             place = tile.position(0) // 2 + i, tile.left // 2 + j
             counter = [index.astype("uint32") + word for index, word in zip(place, stream, strict=True)]
-            for n, word in enumerate(philox(counter)):
-                T.buffer_store(draws, word, [n, *at])
+            philox(counter, draws, at)
 
         def drop(value: Expr, i: Expr, j: Expr) -> Expr:
             """A word is two draws: as it is, and with its halves exchanged. The leading half all but decides each."""

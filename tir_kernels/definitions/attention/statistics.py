@@ -18,8 +18,6 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
     """For each query: its peak, its sum, and delta = dOut . Out - dLse. dLse may have no rows: it is then 0.
 
     The sum is given as its log2, which joins the exponent for nothing, or for float32 as its inverse, which is exacter.
-    It also clears the sums of dq, which saves a launch. They may have no columns, or a few more rows than there are
-    queries, up to the end of a tile.
     """
     shape, (lse_rows,) = sizes("B H L Dv"), sizes("lse_rows")
     B, H, L, Dv = narrow(*shape)
@@ -29,14 +27,10 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
         Out, dOut = tensor("Out", shape, spec.dtype), tensor("dOut", shape, spec.dtype)
         dLse = tensor("dLse", (*shape[:2], lse_rows), "float32", dense_rows=False)
         Stats, Facts = tensor("Stats", (*shape[:3], 2), "float32"), tensor("Facts", (*shape[:3], ROW_FACTS), "float32")
-        QSums = summed_gradient("QSums", shape)
-        summed_rows, summed_cols = narrow(*QSums.shape[2:])
         with blocks.tiles(B, H, count(L, rows)) as (b, h, t):
             band = Rows(rows, lambda i: (t * rows + i < L, (b, h, t * rows + i)))
-            cleared = Rows(rows, lambda i: (t * rows + i < summed_rows, (b, h, t * rows + i)))
             sums = blocks.zeros("sums", (rows, cols))
-            with blocks.scan("chunks", count(T.max(Dv, summed_cols), cols), sums) as (c, (new_sums,)):
-                blocks.store("clear", (rows, cols), QSums, cleared.columns(QSums, c * cols), lambda i, d: f32(0))
+            with blocks.scan("chunks", count(Dv, cols), sums) as (c, (new_sums,)):
                 o, do = band.load("o", Out, cols, c * cols), band.load("do", dOut, cols, c * cols)
                 blocks.assign(new_sums, lambda *at: sums[at] + o[at].astype("float32") * do[at].astype("float32"))
             # The backward pass subtracts this from a product that may be nearly equal, so its rounding shows.
@@ -71,7 +65,7 @@ def summed_place(rows: Rows, first: Index, bound: Buffer | None = None) -> block
 
 
 def summed_gradient(name: str, shape: Sequence[Expr]) -> Buffer:
-    """Declares a gradient's float32 sums. In tiles they are [B, H, ceil(L / 8), 8 * the head dimension's bucket]."""
+    """Declares a gradient's float32 sums: [B, H, ceil(L / 8), 8 * the head dimension's bucket]."""
     return tensor(name, (*shape[:2], *sizes(f"{name}_rows {name}_cols")), "float32")
 
 
@@ -84,8 +78,7 @@ def query_gradient(spec: QueryGradient, config: RowsConfig) -> PrimFunc:
         Sums, scale, dQ = summed_gradient("Sums", shape), blocks.scalar("scale"), tensor("dQ", shape, spec.dtype)
         with blocks.tiles(B, H, count(L, rows), count(D, cols)) as (b, h, t, c):
             band = Rows(rows, lambda i: (t * rows + i < L, (b, h, t * rows + i)))
-            place = band.columns(dQ, c * cols)
-            summed = summed_place(band, c * cols) if spec.tiled else place
+            place, summed = band.columns(dQ, c * cols), summed_place(band, c * cols)
             sums = blocks.compute(
                 "sums", (rows, cols), lambda i, d: blocks.read(Sums, place(i, d)[0], summed(i, d)[1]) * scale
             )

@@ -1,4 +1,4 @@
-"""The passes for kernels of sm_90a whose warps specialize: one thread starts the copies, and the others compute."""
+"""The passes for kernels of sm_90a whose warps specialize: a producer starts the copies, and consumers compute."""
 
 from tvm.tirx import Stmt
 
@@ -22,6 +22,6 @@ def specialize(body: Stmt, launch: Launch) -> tuple[Stmt, shared.Pool]:
     before, consumer = consume(body, launch, rings, managed)
     consumers = [*before, grid.each_tile(shortcuts.add_shortcuts(consumer)), stores.finish()]
     producer = [grid.each_tile(rings.produce(body)), *rings.drain()]
-    body = grid.assemble([*rings.initialize(), *maps.prefetch()], rings.reset(), producer, consumers)
+    body = grid.assemble([*rings.initialize(), *maps.prefetch()], rings.reset(), producer, consumers, rings.issuers)
     pool = shared.Pool(body, managed)
     return places.resolve(body, launch, pool), pool

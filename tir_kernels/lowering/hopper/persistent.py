@@ -3,7 +3,7 @@
 import math
 
 from tvm import tirx
-from tvm.ir import Var
+from tvm.ir import Expr, Var
 from tvm.script import tirx as T
 from tvm.tirx import Bind, For, ForKind, IfThenElse, Stmt
 
@@ -52,10 +52,20 @@ class Grid:
         waves = T.truncdiv(self.tiles - 1, self.clusters) + 1
         return For(wave, 0, waves, ForKind.SERIAL, turn, None, {"disable_unroll": True})
 
-    def assemble(self, once: Code, reset: Code, producer: Code, consumer: Code) -> Stmt:
-        launch, groups = self.launch, self.launch.threads // GROUP
-        warp = launch.digit(WARP, (launch.threads + GROUP) // WARP)
-        producer = [when([warp == launch.threads // WARP], when([T.cuda.elect_sync() != 0], run(producer)))]
+    @property
+    def warp(self) -> Var:
+        return self.launch.digit(WARP, (self.launch.threads + GROUP) // WARP)
+
+    @property
+    def issuer(self) -> Expr:
+        """A warp's number in the producer's warpgroup, which comes after the consumers'."""
+        return self.warp - self.launch.threads // WARP
+
+    def assemble(self, once: Code, reset: Code, producer: Code, consumer: Code, issuers: int) -> Stmt:
+        """One thread of each of the first `issuers` warps runs the producer's program."""
+        launch, groups, warp = self.launch, self.launch.threads // GROUP, self.warp
+        is_issuer = warp == launch.threads // WARP if issuers == 1 else self.issuer < issuers
+        producer = [when([is_issuer], when([T.cuda.elect_sync() != 0], run(producer)))]
         if groups > 1:
             few, many = REGISTERS[groups]
             producer.insert(0, T.ptx.setmaxnreg.dec.sync.aligned.u32(few))

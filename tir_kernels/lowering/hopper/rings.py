@@ -10,7 +10,7 @@ from tvm.tirx import Bind, Buffer, BufferStore, For, ForKind, Stmt
 from tvm_ffi import structural_equal
 
 from tir_kernels.definitions.blocks import SCAN
-from tir_kernels.intrinsics.warp import LOCAL, SHARED, WARP
+from tir_kernels.intrinsics.warp import GROUP, LOCAL, SHARED, WARP
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.persistent import Grid
 from tir_kernels.lowering.hopper.places import address
@@ -32,6 +32,7 @@ from tir_kernels.lowering.ir import (
     statements,
     substitute,
     unsigned,
+    when,
 )
 from tir_kernels.lowering.launch import Launch
 from tir_kernels.lowering.shared import panel_of
@@ -56,13 +57,22 @@ def group_loads(body: Stmt) -> Stmt:
 
 
 class Ring:
-    def __init__(self, load: For, barriers: Buffer, first: int, launch: Launch, grid: Grid) -> None:
+    def __init__(self, load: For, barriers: Buffer, first: int, launch: Launch, grid: Grid, maps: TensorMaps) -> None:
         self.slots, self.barriers, self.first = int(mark(load, marks.RING)), barriers, first
-        self.launch, self.grid = launch, grid
+        self.launch, self.grid, self.maps = launch, grid, maps
         self.tiles = {tile: self.ring_of(tile) for tile in buffers(load, SHARED, BufferStore)}
         self.state = tirx.decl_buffer([3], "uint32", "ring", scope=LOCAL, layout=None)
         self.slot = self.state[SLOT].astype("int32")
         self.sharers = max(grid.sharers(nest) for nest in statements(load.body))
+        # One thread would take longer to find and start a tile's many small boxes than the consumers take to use it.
+        self.issuers = math.gcd(GROUP // WARP, *map(self.runs, statements(load.body)))
+
+    def runs(self, nest: For) -> int:
+        """Rows that are not evenly spaced in their tensor, as those of a paged cache, take a box for each run that is."""
+        (*_, down, across), (store,) = find(nest, For), find(nest, BufferStore)
+        if not panel_of(store.buffer) or self.maps.is_box(store.value.args[1], down.loop_var, across.loop_var):
+            return 1
+        return int(down.extent) // self.grid.sharers(nest) // SHORTEST_RUN
 
     def ring_of(self, tile: Buffer) -> Buffer:
         """TMA writes only from the start of a line."""
@@ -97,29 +107,32 @@ class Ring:
             ]
         return [*arrive, BufferStore(self.state, returned + T.uint32(1), [RETURNED])]
 
-    def fill(self, load: For, maps: TensorMaps) -> Code:
+    def fill(self, load: For) -> Code:
+        """Each issuer starts its share of the boxes. Bytes may arrive before the first has announced them all."""
         expected = T.uint32(sum(map(size_bytes, self.tiles)))
         announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(FULL, self.slot), expected)
-        look_ups, copies = read_ahead(sequence(self.boxes(nest, maps) for nest in statements(load.body)))
+        if self.issuers > 1:
+            announce = when([self.grid.issuer == 0], run([announce]))
+        look_ups, copies = read_ahead(sequence(self.boxes(nest) for nest in statements(load.body)))
         return [*look_ups, *self.take(EMPTY), announce, copies]
 
-    def boxes(self, nest: For, maps: TensorMaps) -> Stmt:
-        """A box for each panel. Blocks that want the same tile each fetch some of its rows for all.
-
-        Rows that are not evenly spaced in their tensor, as those of a paged cache, take a box for each run that is.
-        """
+    def boxes(self, nest: For) -> Stmt:
+        """A box for each panel and run. Blocks that want the same tile each fetch some of its rows for all."""
         (*lead, down, across), (store,), sharers = find(nest, For), find(nest, BufferStore), self.grid.sharers(nest)
         (inside, source, _), panel = store.value.args, panel_of(store.buffer)
         rows, cols, i, j = int(down.extent) // sharers, int(across.extent), down.loop_var, across.loop_var
         if panel:
-            box = Box(rows if maps.is_box(source, i, j) else SHORTEST_RUN, panel, panel * item_bytes(store.buffer))
+            box = Box(rows // self.runs(nest), panel, panel * item_bytes(store.buffer))
         else:
             box = Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
         arguments = [self.barrier(FULL, self.slot), *([T.uint16(2**sharers - 1)] if sharers > 1 else [])]
-        within, code = maps.row_of(box), []
-        for first in range(0, rows, box.rows):
-            row = {i: (self.grid.rank * rows + first if sharers > 1 else first) + within}
-            operands = maps.operands(substitute(source, row), substitute(inside, row), within, j, box)
+        within, share, code = self.maps.row_of(box), rows // self.issuers, []
+        top = self.grid.rank * rows if sharers > 1 else 0
+        if self.issuers > 1:
+            top += self.grid.issuer * share
+        for first in range(0, share, box.rows):
+            row = {i: top + first + within}
+            operands = self.maps.operands(substitute(source, row), substitute(inside, row), within, j, box)
             name = LOAD.format(len(operands) - 1) + (".multicast::cluster" if sharers > 1 else "")
             copy = T.ptx[name](address(substitute(store.buffer[tuple(store.indices)], row)), *operands, *arguments)
             code += [substitute(copy, {within: 0, j: column}) for column in range(0, cols, box.cols)]
@@ -156,9 +169,10 @@ class Rings:
         loads = list({frozenset(writes(load)): load for load in loads}.values())  # a peeled step repeats its loads
         slots = [int(mark(load, marks.RING)) for load in loads]
         self.barriers = tirx.decl_buffer([sum(slots), 2], "uint64", "barriers", scope=SHARED, layout=None)
-        self.all = [Ring(load, self.barriers, sum(slots[:n]), launch, grid) for n, load in enumerate(loads)]
+        self.all = [Ring(load, self.barriers, sum(slots[:n]), launch, grid, maps) for n, load in enumerate(loads)]
         self.buffers = [self.barriers, *(buffer for ring in self.all for buffer in ring.tiles.values())]
-        self.warps, self.maps = launch.threads // WARP, maps
+        self.warps, self.grid = launch.threads // WARP, grid
+        self.issuers = max(ring.issuers for ring in self.all)
 
     def on_slots(self, body: Stmt) -> Stmt:
         """Every use of a loaded tile goes to the slot that was taken last."""
@@ -184,7 +198,11 @@ class Rings:
         code: Code = []
         for stmt in statements(body):
             if is_load(stmt):
-                code += self.filled_by(stmt).fill(stmt, self.maps)
+                ring = self.filled_by(stmt)
+                filling = ring.fill(stmt)
+                # A warp with no share of a ring must not wait for its slots either: nothing would wait for that warp.
+                is_shared = ring.issuers == self.issuers
+                code += filling if is_shared else [when([self.grid.issuer < ring.issuers], run(filling))]
             elif mark(stmt, SCAN):
                 code.append(rebuilt(stmt, self.produce(stmt.body)))
             elif isinstance(stmt, Bind):

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from tir_kernels import runtime
 from tir_kernels.kinds import attention_backward as kind
+from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import SCHEMA, Problem, empty_like_heads
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import in_vectors, zero
 from tir_kernels.runtime.plans import logged
-from tir_kernels.specs import BYTES, CPU, AttentionBackward, BackwardConfig, QueryGradient, RowStatistics
+from tir_kernels.specs import CPU, AttentionBackward, QueryGradient, RowStatistics
 from tir_kernels.specs.attention import DELTA, ROW_FACTS, SUM_TILE
-from tir_kernels.specs.kernel import LINE
 
 backward_spec = cache(AttentionBackward)
 # The arguments after a `Problem`, in the order of `Request`.
@@ -76,11 +76,9 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(grads)
     names = "".join(name for name, wants in zip("qkv", wanted, strict=False) if wants)
     kernels, by_name = Kernels(problem, out, stats, grad_out, grad_lse), dict(zip("qkv", grads, strict=False))
-    if empty:
-        kernels.find_statistics()
-    else:
+    if not empty:
         if names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU:
-            kernels.all_at_once(by_name)
+            kernels.all_gradients(by_name)
         else:
             kernels.one_side_at_a_time(by_name, names)
         if wanted.mask:
@@ -102,70 +100,58 @@ def write_sum(target: Tensor, terms: Tensor) -> None:
     target.copy_(terms.sum_to_size(target.shape))
 
 
-def as_added_to(sums: Tensor, grad: Tensor, config: BackwardConfig) -> Tensor:
-    """TMA adds row by row. For atomics, SUM_TILE rows lie as one: see `definitions.attention.statistics`."""
-    B, H, rows, cols = sums.shape
-    return sums[..., : grad.shape[3]] if config.bulk_add else sums.view(B, H, rows // SUM_TILE, SUM_TILE * cols)
-
-
 class Kernels:
+    """Making one launches the kernel that finds each query's statistics, which all the others read."""
+
     def __init__(self, problem: Problem, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> None:
         self.problem, self.features, self.device = problem, problem.features(), out.device
         self.facts = runtime.scratch(stats.new_empty((*out.shape[:3], ROW_FACTS)))
-        self.out, self.grad_out = in_vectors(out), in_vectors(grad_out)
-        self.stats = stats if stats.stride(-1) == 1 else stats.contiguous()
-        self.grad_lse = stats.new_empty((*out.shape[:2], 0)) if grad_lse is None else grad_lse
+        self.grad_out = in_vectors(grad_out)
+        runtime.select(RowStatistics(self.features[0]), (), self.device)(
+            Out=in_vectors(out),
+            dOut=self.grad_out,
+            dLse=stats.new_empty((*out.shape[:2], 0)) if grad_lse is None else grad_lse,
+            Stats=stats if stats.stride(-1) == 1 else stats.contiguous(),
+            Facts=self.facts,
+        )
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
         return self.problem.arguments() | {"dOut": self.grad_out, "Facts": self.facts}
 
-    def find_statistics(self, query_sums: Tensor | None = None) -> None:
-        """Comes before any other kernel. It clears `query_sums` too."""
-        cleared = self.facts[:, :, :0, :0] if query_sums is None else query_sums
-        launcher = runtime.select(RowStatistics(self.features[0]), (), self.device)
-        launcher(
-            Out=self.out, dOut=self.grad_out, dLse=self.grad_lse, Stats=self.stats, Facts=self.facts, QSums=cleared
-        )
-
     def select(self, gradients: str) -> runtime.Launcher:
         return runtime.select(backward_spec(*self.features, gradients), self.problem.sizes, self.device)
 
-    def all_at_once(self, grads: dict[str, Tensor]) -> None:
-        """Five products a step. Thread blocks add their shares of dq in an order that varies from run to run."""
-        first, *others = kind.passes(backward_spec(*self.features), runtime.target_of(self.device).arch)
-        launcher = self.select(first)
-        spec, config = launcher.kernel.spec, launcher.config
-        summed = first if config.split else "q"
-        sums = {name: self.allocate_sums(grads[name], name, spec, config) for name in summed}
-        self.find_statistics(sums["q"])
-        for name in summed.removeprefix("q"):
-            zero(sums[name])
-        sums = {name: as_added_to(each, grads[name], config) for name, each in sums.items()}
-        direct = {f"d{name.upper()}": grads[name] for name in first if name not in summed}
+    def all_gradients(self, grads: dict[str, Tensor]) -> None:
+        """By the fastest kernels. Their thread blocks may add to dq in an order that varies from run to run."""
+        for names in kind.passes(backward_spec(*self.features), runtime.target_of(self.device).arch):
+            self.gradients({name: grads[name] for name in names})
+
+    def one_side_at_a_time(self, grads: dict[str, Tensor], wanted: str) -> None:
+        """Seven products a step for all three gradients, and no atomics."""
+        for names in filter(None, ("q" if "q" in wanted else "", wanted.removeprefix("q"))):
+            self.gradients({name: grads[name] for name in names})
+
+    def gradients(self, grads: dict[str, Tensor]) -> None:
+        """One kernel writes them, or adds to float32 sums from which a small kernel then finishes each."""
+        launcher = self.select("".join(grads))
+        spec: Any = launcher.kernel.spec
+        summed = list(grads) if launcher.config.split else ["q"] if spec.adds_dq else []
+        sums = {
+            name: self.zeros_in_tiles(grads[name], spec.value_dim if name == "v" else spec.head_dim) for name in summed
+        }
+        direct = {f"d{name.upper()}": grad for name, grad in grads.items() if name not in sums}
         launcher(**self.inputs, **direct, **{f"{name.upper()}Sums": each for name, each in sums.items()})
-        finish = runtime.select(QueryGradient(spec.dtype, tiled=not config.bulk_add), (), self.device)
         for name, each in sums.items():
             factor = self.inputs.get("keep_gain", 1.0) if name == "v" else self.problem.scale
-            finish(Sums=each, scale=factor, dQ=grads[name])
-        for name in others:
-            self.select(name)(**self.inputs, **{f"d{name.upper()}": grads[name]})
+            runtime.select(QueryGradient(spec.dtype), (), self.device)(Sums=each, scale=factor, dQ=grads[name])
 
-    def allocate_sums(self, grad: Tensor, name: str, spec: Any, config: BackwardConfig) -> Tensor:
-        """Room for a gradient's float32 sums, with its rows and columns padded as the kernel needs."""
-        B, H, L, D = grad.shape
-        if config.bulk_add:  # each row starts a line
-            padded = L, D + -D % (LINE // BYTES["float32"])
-        else:
-            padded = L + -L % SUM_TILE, spec.value_dim if name == "v" else spec.head_dim
-        return runtime.scratch(self.facts.new_empty((B, H, *padded)))
-
-    def one_side_at_a_time(self, grads: dict[str, Tensor], names: str) -> None:
-        """Seven products a step for all three gradients, and no atomics."""
-        self.find_statistics()
-        query_side, key_side = "q" if "q" in names else "", names.removeprefix("q")
-        for side in filter(None, (query_side, key_side)):
-            self.select(side)(**self.inputs, **{f"d{name.upper()}": grads[name] for name in side})
+    def zeros_in_tiles(self, grad: Tensor, width: int) -> Tensor:
+        """A gradient's float32 sums, in which SUM_TILE rows lie as one: see `definitions.attention.statistics`."""
+        B, H, L, _ = grad.shape
+        sums = runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * width)))
+        zero(sums)
+        return sums
 
     def mask(self, grad: Tensor) -> None:
         """The kernel sums over all that the mask is broadcast across, but for one tile's queries or keys."""
