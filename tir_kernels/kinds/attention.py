@@ -25,7 +25,11 @@ from tir_kernels.specs.attention import SHORTEST_PART, WIDEST_IN_ONE_WARP, Atten
 
 WIDEST_IN_REGISTERS = 576  # of a 16-bit head. A wider one's output makes a round trip through memory at each step.
 SIZES = "B", "H", "Hkv", "L", "S"
-PREFILL, SMALL_PREFILL, LARGE_PREFILL = "prefill", "prefill, 64 rows", "prefill, 192 rows"
+PREFILL, FEW_KEYS = "prefill", "prefill, 80 keys"
+TINY_PREFILL, SMALL_PREFILL, LARGE_PREFILL, LARGEST_PREFILL = (f"prefill, {rows} rows" for rows in (16, 64, 192, 256))
+# By a wgmma tile's rows: the time for a score on an H100, with narrow heads. There the exponentials take as long as the
+# products, and a third warpgroup has a product to run while two take them. A fourth leaves registers for only 64 keys.
+SCORE_TIME = {128: 1.28, 192: 1.0, 256: 1.08}
 DECODE = {rows: f"decode, {rows} rows" for rows in (16, 32, 64)}
 MOST_RESIDENT = 4  # decoding blocks on a multiprocessor: so many keep enough loads under way to fill the memory's pipe
 
@@ -88,7 +92,16 @@ def mma_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     if not spec.dropout:  # its draws are tied to tiles of consecutive queries
         decode = (AttentionConfig(16, cols, 1, stages, split=True) for cols, stages in ((32, 3), (32, 2), (16, 2)))
         configs[DECODE[16]] = first_fit(spec, card, *decode, together=2)
+    if widest <= 128 and not is_float32 and spec.layout in ("dense", "varlen"):
+        configs[TINY_PREFILL] = AttentionConfig(16, 32, warps=1, stages=1)
     return configs
+
+
+def short_regime(configs: dict[str, AttentionConfig], sizes: Sizes, card: Card) -> str | None:
+    """For many short sequences, such as an image's windows: mma tiles that they fill, of which many run at once."""
+    B, H, _, L, S = sizes
+    regime = TINY_PREFILL if L <= 32 else SMALL_PREFILL
+    return regime if max(L, S) <= 64 and 8 * card.multiprocessors <= B * H and regime in configs else None
 
 
 def is_decoding(sizes: Sizes, card: Card) -> bool:
@@ -114,6 +127,8 @@ def decoding_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
 def mma_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
     """Tiles of 64 queries are an eighth slower than those of 128, unless these idle the card or pad much."""
     B, H, _, L, _ = sizes
+    if short := short_regime(mma_configs(spec, card), sizes, card):
+        return short
     if is_decoding(sizes, card):
         return decoding_regime(spec, sizes, card)
     idles, pads = B * H * cover(L, 128) <= 1.5 * card.multiprocessors, 9 * cover(L, 64) < 16 * cover(L, 128)
@@ -139,13 +154,13 @@ def division(spec: Attention, config: AttentionConfig, sizes: Sizes, card: Card)
     return Division(False, B * even_parts)
 
 
+@cache
 def hopper_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     if spec.dtype == "float32" or spec.widest > WIDEST_IN_REGISTERS:
         return {}
     by_mma = mma_configs(spec, card)
     decode = {name: config for name, config in by_mma.items() if config.split}
-    # Dropout's draws outlast the products, so a warpgroup would only lose time by waiting for its turn at them.
-    tile, narrow = partial(AttentionConfig, specialized=True, turns=not spec.dropout), spec.widest <= 64
+    tile, narrow = partial(AttentionConfig, specialized=True, turns=True), spec.widest <= 64
     if spec.widest > WIDEST_IN_ONE_WARP:
         wide = [tile(64, cols, 4, stages, warp_cols=2) for cols, stages in ((32, 2), (32, 1))]
         found = fitting(spec, card, wide) if spec.value_dim in (128, 256, 512) else []
@@ -159,19 +174,37 @@ def hopper_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
         if cols <= most
     ]
     configs = {PREFILL: first_fit(spec, card, *tiles)} | decode
-    if narrow and not (spec.mask or spec.softcap or spec.formula or spec.dropout):
-        # A third warpgroup has a product to run while two take exponentials.
+    if TINY_PREFILL in by_mma:
+        configs |= {TINY_PREFILL: by_mma[TINY_PREFILL], SMALL_PREFILL: by_mma.get(SMALL_PREFILL, by_mma[PREFILL])}
+    if spec.mask or spec.softcap or spec.formula or spec.dropout or spec.layout == "paged":
+        return configs  # these need the registers that more warpgroups would take
+    if narrow:
         configs[LARGE_PREFILL] = tile(192, 128, 12, 3, ahead=True)
+    elif spec.widest == 96:
+        configs[LARGE_PREFILL] = tile(192, 96, 12, 2, outgoing=2, padded=padded)
+    if narrow and spec.layout == "dense":
+        configs[LARGEST_PREFILL] = tile(256, 64, 16, 4, outgoing=2, ahead=True)
+        configs[FEW_KEYS] = tile(192, 80, 12, 3, ahead=True)  # a diffusion model's prompt has 77
     return configs
 
 
 def hopper_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
-    B, H, _, L, _ = sizes
+    (B, H, _, L, S), configs = sizes, hopper_configs(spec, card)
+    if short := short_regime(configs, sizes, card):
+        return short
     if is_decoding(sizes, card):
         return decoding_regime(spec, sizes, card)
-    # The rows that the busiest multiprocessor gets. Each takes a fifth less time in the larger tile.
-    large, usual = (cover(B * H * cover(L, rows), card.multiprocessors) * rows for rows in (192, 128))
-    return LARGE_PREFILL if large < 1.25 * usual else PREFILL
+    if LARGE_PREFILL not in configs:
+        return PREFILL
+
+    def time(regime: str) -> float:
+        """Of the busiest multiprocessor, padding included."""
+        rows, cols = configs[regime].rows, configs[regime].cols
+        waves = cover(B * H * cover(L, rows), card.multiprocessors)
+        return waves * rows * cover(S, cols) * cols * SCORE_TIME[rows]
+
+    regimes = [PREFILL, LARGE_PREFILL, *([FEW_KEYS] if S <= 80 else [LARGEST_PREFILL])]
+    return min((regime for regime in regimes if regime in configs), key=time)
 
 
 def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> list[Spec]:

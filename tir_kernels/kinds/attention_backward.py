@@ -57,7 +57,7 @@ def divides(config: BackwardConfig, spec: AttentionBackward) -> bool:
 
 def by_heads(spec: AttentionBackward, config: BackwardConfig) -> dict[str, BackwardConfig]:
     """A kernel that adds to dq in no fixed order may as well do so for dk and dv."""
-    return {BY_KEY_HEAD: config} | ({BY_QUERY_HEAD: replace(config, split=True)} if spec.adds_dq else {})
+    return {BY_KEY_HEAD: config} | ({BY_QUERY_HEAD: replace(config, split=True, group=4)} if spec.adds_dq else {})
 
 
 def regime(spec: AttentionBackward, sizes: Sizes, card: Card) -> str:
@@ -67,11 +67,20 @@ def regime(spec: AttentionBackward, sizes: Sizes, card: Card) -> str:
     return BY_QUERY_HEAD if Hkv < H and (idles or is_long) else BY_KEY_HEAD
 
 
+def is_split_up(spec: AttentionBackward) -> bool:
+    """Heads of 192 are too wide for a warpgroup to hold dk, dv and its share of dq, but not for it to hold two.
+
+    Tiles of 64 keys would hold all three, but pass P and dS through shared memory. Two kernels are faster.
+    """
+    is_plain = spec.dtype != "float32" and not (spec.mask or spec.softcap or spec.dropout or spec.formula)
+    return is_plain and spec.head_dim == 192 and spec.value_dim in (128, 192)
+
+
 def passes(spec: AttentionBackward, arch: str) -> tuple[str, ...]:
-    return PASSES.get(spec.head_dim, ("qkv",))
-
-
-PASSES: dict = {}
+    """The gradients of each kernel, where all three are wanted."""
+    if arch != "sm_90a" or not is_split_up(spec):
+        return ("qkv",)
+    return ("q", "kv") if spec.value_dim == 128 else ("qk", "v")
 
 
 def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardConfig]:
@@ -81,8 +90,10 @@ def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardCon
     tile = partial(BackwardConfig, specialized=True, padded=spec.head_dim == 32)
     if spec.widest <= 96:
         tiles = [tile(128, 64, 8, stages=3, ahead=True), tile(128, 64, 8)]
-    elif spec.widest <= 128 or spec.gradients in ("qk", "v"):
+    elif spec.widest <= 128 or (is_split_up(spec) and spec.gradients in ("qk", "v")):
         tiles = [tile(128, 64, 8, outgoing=2), tile(128, 64, 8)]
+    elif is_split_up(spec) and spec.gradients in passes(spec, "sm_90a"):
+        tiles = [tile(128, 96, 8) if spec.gradients == "q" else tile(128, 48, 8, stages=3)]
     else:
         tiles = [tile(64, 64, 4, 2)]
     fitting = [each for each in tiles if each.shared_bytes(spec) <= card.shared_bytes]
@@ -90,12 +101,13 @@ def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardCon
 
 
 def companions(spec: AttentionBackward, configs: list[BackwardConfig], arch: str) -> list[Spec]:
-    return [QueryGradient(spec.dtype)] if spec.adds_dq else []
+    in_its_place = [replace(spec, gradients=names) for names in passes(spec, arch) if spec.gradients == "qkv" != names]
+    return [*in_its_place, QueryGradient(spec.dtype)] if spec.adds_dq else []
 
 
 def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:
-    """Where the CPU took two kernels for all three gradients, a GPU takes one, and one more to finish dQ."""
-    if spec.gradients == "kv" and replace(spec, gradients="q") in listed:
+    """Where the device that made the list took two kernels for all three gradients, another may take one."""
+    if spec.gradients == "qk" or (spec.gradients == "kv" and replace(spec, gradients="q") in listed):
         return [replace(spec, gradients="qkv")]
     return []
 

@@ -54,6 +54,7 @@ std::vector<Part> parts_of(uint32_t address, const Box& box, bool write) {
     for (int64_t at = left; at < left + width; at += 16, address += 16) {
       int bytes = inside && at >= 0 ? std::clamp<int64_t>(right - at, 0, 16) : 0;
       if (bytes) check_global(start + at, bytes, write);
+      else if (!write) check_global(map.base, 1, false);  // the hardware reads there, and throws the bytes away
       parts.push_back({swizzled(address, map.span), start + at, bytes});
     }
   }

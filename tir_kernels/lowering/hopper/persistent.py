@@ -16,6 +16,7 @@ from tir_kernels.lowering.launch import Launch, skipping_empty_tiles
 from tir_kernels.lowering.tiles import TileOrder
 
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
+REGISTERS_FOR_RUNS = REGISTERS | {2: (56, 224)}  # a producer that looks up each box's address needs more
 
 
 class Grid:
@@ -67,7 +68,7 @@ class Grid:
         is_issuer = warp == launch.threads // WARP if issuers == 1 else self.issuer < issuers
         producer = [when([is_issuer], when([T.cuda.elect_sync() != 0], run(producer)))]
         if groups > 1:
-            few, many = REGISTERS[groups]
+            few, many = (REGISTERS if issuers == 1 else REGISTERS_FOR_RUNS)[groups]
             producer.insert(0, T.ptx.setmaxnreg.dec.sync.aligned.u32(few))
             consumer = [T.ptx.setmaxnreg.inc.sync.aligned.u32(many), *consumer]
         return run(

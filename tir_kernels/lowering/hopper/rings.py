@@ -68,7 +68,7 @@ class Ring:
         self.issuers = math.gcd(GROUP // WARP, *map(self.runs, statements(load.body)))
 
     def runs(self, nest: For) -> int:
-        """Rows that are not evenly spaced in their tensor, as those of a paged cache, take a box for each run that is."""
+        """Rows that are unevenly spaced in their tensor, as a paged cache's are, take a box for each even run."""
         (*_, down, across), (store,) = find(nest, For), find(nest, BufferStore)
         if not panel_of(store.buffer) or self.maps.is_box(store.value.args[1], down.loop_var, across.loop_var):
             return 1

@@ -10,10 +10,11 @@ from tvm.tirx import Bind, Buffer, Stmt
 from tvm_ffi import structural_equal
 
 from tir_kernels.lowering.hopper.program import Code
-from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions, rewrite
+from tir_kernels.lowering.ir import conjuncts, item_bytes, mentions, rewrite, substitute
 from tir_kernels.lowering.launch import Launch
 
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a panel's row
+FAR = 2**30  # beyond any position
 L2_LINES = 2  # CUtensorMapL2promotion: fetch whole lines of 128 bytes
 
 
@@ -61,15 +62,12 @@ class TensorMaps:
         tensor = element.source
         if not self.is_box(element, i, j):
             raise ValueError(f"{element} is no box of its tensor")
-        axes, lead = (
-            [self.axis(tensor, n, self.simplified(index)) for n, index in enumerate(element.indices)],
-            T.int64(0),
-        )
+        axes = [self.axis(tensor, n, self.simplified(index)) for n, index in enumerate(element.indices)]
         if others := [test for test in conjuncts(inside) if not any(self.is_edge(test, axis) for axis in axes)]:
             (end,) = others
-            axes, lead = self.cut_short(axes, end, i, box)
+            axes = self.cut_short(axes, end, i)
         if (tensor, box) not in self.known:
-            self.known[tensor, box] = self.encode(tensor, lead, axes, box)
+            self.known[tensor, box] = self.encode(tensor, axes, box)
         return [T.address_of(self.known[tensor, box]), *(tirx.convert(axis.start) for axis in reversed(axes))]
 
     def axis(self, tensor: Buffer, n: int, index: Expr) -> Axis:
@@ -85,28 +83,33 @@ class TensorMaps:
             return structural_equal(test.b, T.int32(0)) and self.analyzer.can_prove_equal(test.a, axis.start)
         return structural_equal(test.b, size) and self.analyzer.can_prove_equal(test.a, axis.start)
 
-    def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var, box: Box) -> tuple[list[Axis], Expr]:
-        """For rows that end before the tensor's do, as a packed sequence's. Also gives the map's lead, in bytes.
+    def cut_short(self, axes: Sequence[Axis], test: Expr, i: Var) -> list[Axis]:
+        """For rows that end before the tensor's do, as a packed sequence's.
 
-        TMA knows only the ends of its axes. So the rows are given two: a window as tall as the box, and the position
-        of that window's end. If fewer rows are left than the box has, the window ends where they do, and the box enters
-        it so late that its other rows fall outside. A window may begin above the tensor's first row, so the map starts
-        one window early. No coordinate or offset is negative, and only rows of the tensor are ever inside a box.
+        TMA knows only the ends of its axes. So the rows' axis becomes FAR long, and the box enters it so late that it
+        ends where the rows must. That axis then starts before the tensor does. Two more axes, in place of the outer
+        ones, spell this negative offset modulo 2^64, and every element inside the box gets its own address.
+
+        The PTX manual does not say how wide TMA's sums are, but the address is right at any width that holds one, and
+        sm_90a code runs on no chip but Hopper. The other way, a map that starts before its tensor, is not safe: TMA
+        reads the map's first bytes in place of an element that is out of bounds, and faults if they are not mapped.
         """
         *outer, rows, cols = axes
         left = test.b - test.a  # how many rows exist from this one on
         if mentions(self.analyzer.simplify(left + i), {i}):
             raise ValueError(f"TMA cannot keep to the edge {test}")
-        window = T.min(rows.size, box.rows).astype("int32")
-        taken = T.max(T.min(left, window), 0)
-        ends = replace(rows, size=rows.size + 1, start=rows.start + taken)
-        return [*outer, ends, replace(rows, size=window, start=window - taken), cols], window * rows.stride
+        starts = [*outer, replace(rows, start=substitute(rows.start + left, {i: 0}) - FAR)]
+        offset = sum(tirx.convert(axis.start).astype("int64") * axis.stride for axis in starts)
+        offset = tirx.convert(offset).astype("uint64")
+        high, low = (offset >> T.uint64(34), (offset >> T.uint64(4)) & T.uint64(FAR - 1))
+        spelled = [Axis(FAR, T.int64(step), digit.astype("int32")) for step, digit in ((2**34, high), (16, low))]
+        return [*spelled, replace(rows, size=FAR, start=FAR - left), cols]
 
-    def encode(self, tensor: Buffer, lead: Expr, axes: Sequence[Axis], box: Box) -> Var:
+    def encode(self, tensor: Buffer, axes: Sequence[Axis], box: Box) -> Var:
         handle, rank = Var(f"{tensor.name}_map", T.handle("tensormap").ty), len(axes)
         sizes = [tirx.convert(axis.size).astype("int64") for axis in reversed(axes)]
         operands = [
-            tirx.ptr_byte_offset(tensor.data, -lead, "uint8"),
+            tensor.data,
             *sizes,
             *(axis.stride for axis in axes[-2::-1]),
             box.cols,
