@@ -37,9 +37,11 @@ class Switch:
         # The name is what torch.compile guards on. The operator serves those who imported the function earlier.
         self.undo.callback(setattr, F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
         F.scaled_dot_product_attention = redirected
-        library = self.undo.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        # A training loop may enter a block at every step. `torch.library` would add a walk up the stack each time.
+        library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
+        self.undo.callback(library.reset)
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
-            library.impl("scaled_dot_product_attention", scaled_dot_product_attention, key)
+            library.impl("scaled_dot_product_attention", key, scaled_dot_product_attention, False)
         when_imported("torch.nn.attention.bias", self.redirect_causal_bias)
         # The fused path of nn.MultiheadAttention would go round both.
         self.undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
