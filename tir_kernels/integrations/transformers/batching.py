@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager, PagedAttentionCache, initialization
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 
 from tir_kernels.integrations.transformers import NAME
 from tir_kernels.integrations.transformers.attention import attention_forward
@@ -70,6 +71,23 @@ def prepare_for_ours() -> None:
         update_in_place()
     else:
         AttentionInterface.register(PAGED_NAME, update_and_attend)
+        wait_after_reset()
+
+
+def wait_after_reset() -> None:
+    """5.17 clears its inputs on the default stream and waits only for its own streams.
+
+    On a busy GPU the first asynchronous batch could then be copied in first, and be cleared. 5.27 waits for the device.
+    """
+    reset = ContinuousBatchProcessor.reset
+
+    @wraps(reset)
+    def reset_and_wait(processor: Any) -> None:
+        reset(processor)
+        if processor.cache.device.type == "cuda":
+            torch.cuda.synchronize(processor.cache.device)
+
+    ContinuousBatchProcessor.reset = reset_and_wait
 
 
 def all_in_pages(config: Any, page_size: int) -> bool:
