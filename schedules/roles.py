@@ -5,7 +5,7 @@ A block's handle is its name, which `definitions.blocks` has made unique. No ste
 
 from collections.abc import Collection
 
-from tvm.ir import TensorLoad
+from tvm.ir import Expr, TensorLoad
 from tvm.s_tir import SBlock, Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 from tvm.tirx import Buffer, BufferStore, For
@@ -120,7 +120,7 @@ def writer(sch: Schedule, tile: Buffer) -> str:
     raise ValueError(f"{tile.name} is read as a tile, but no block writes it: load it first")
 
 
-def value_of(sch: Schedule, name: str) -> object:
+def value_of(sch: Schedule, name: str) -> Expr:
     return find(block_of(sch, name).body, BufferStore)[-1].value
 
 

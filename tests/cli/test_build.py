@@ -33,6 +33,12 @@ def planned(tmp_path, monkeypatch):
     return plan
 
 
+def test_list_of_an_earlier_release_still_builds_what_latent_attention_takes(planned):
+    old = '--spec={"operator": "attention", "dtype": "float16", "head_dim": 1024, "value_dim": 512, "layout": "paged"}'
+    now = Attention("float16", 576, 512, "paged", shared_values=True)
+    assert set(kernels_for(now, CARDS["A100"], "sm_80")) <= planned(old)
+
+
 def test_emits_here_and_links_where_there_is_no_tvm(tmp_path):
     out = tmp_path / "a b, $(touch ran)"
     run("--out", out, SMALL, "--emit-only", "--keep=tir", "--keep=ptx")

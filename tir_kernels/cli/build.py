@@ -83,6 +83,10 @@ def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
     return specs
 
 
+def _with_successors(specs: list[Spec]) -> list[Spec]:
+    return list(dict.fromkeys([*specs, *(other for spec in specs for other in kind_of(spec).successors(spec))]))
+
+
 def _for_a_gpu(specs: list[Spec]) -> list[Spec]:
     """The list may come from a run on the CPU, so this adds the specs that a GPU launches for the same calls."""
     return [*specs, *(other for spec in specs for other in kind_of(spec).on_gpu(spec, specs))]
@@ -145,7 +149,7 @@ def build(
                 raise ValueError(f"{out} holds no such kernels of this release: emit them again with --emit-only")
         else:
             if lists or spec:
-                specs = _given_specs(lists or [], spec or [])
+                specs = _with_successors(_given_specs(lists or [], spec or []))
                 specs = list(filter(only.admits, specs if arch == "cpu" else _for_a_gpu(specs)))
             else:
                 specs = only.common_specs(imported, arch)

@@ -38,7 +38,7 @@ class Switch:
         self.undo.callback(setattr, F, "scaled_dot_product_attention", F.scaled_dot_product_attention)
         F.scaled_dot_product_attention = redirected
         # A training loop may enter a block at every step. `torch.library` would add a walk up the stack each time.
-        library = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
+        library: Any = torch._C._dispatch_library("IMPL", "aten", "", __file__, 0)
         self.undo.callback(library.reset)
         for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
             library.impl("scaled_dot_product_attention", key, scaled_dot_product_attention, False)

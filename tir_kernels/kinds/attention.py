@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
+from itertools import product
 from typing import NamedTuple
 
 from tir_kernels.kinds.fitting import EITHER, RESERVED, cover, first_fit, fits_warpgroups
@@ -92,7 +93,7 @@ def mma_configs(spec: Attention, card: Card) -> dict[str, AttentionConfig]:
     if not spec.dropout:  # its draws are tied to tiles of consecutive queries
         decode = (AttentionConfig(16, cols, 1, stages, split=True) for cols, stages in ((32, 3), (32, 2), (16, 2)))
         configs[DECODE[16]] = first_fit(spec, card, *decode, together=2)
-    if widest <= 128 and not is_float32 and spec.layout in ("dense", "varlen"):
+    if widest <= 96 and not is_float32 and spec.layout in ("dense", "varlen"):
         configs[TINY_PREFILL] = AttentionConfig(16, 32, warps=1, stages=1)
     return configs
 
@@ -214,6 +215,14 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
     return [*divide, Merge(spec.dtype, sinks=spec.sinks)]
 
 
+def successors(spec: AttentionFeatures) -> list[Spec]:
+    """0.1.0 had no kernels for heads of 576, which took those of 1024, and none for values that are a view of keys."""
+    widths = ((576, dim) if dim == 1024 else (dim,) for dim in (spec.head_dim, spec.value_dim))
+    specs = [replace(spec, head_dim=head_dim, value_dim=value_dim) for head_dim, value_dim in product(*widths)]
+    wide = [each for each in specs if each.value_dim <= each.head_dim > WIDEST_IN_ONE_WARP]
+    return [*specs, *(replace(each, shared_values=True) for each in wide if isinstance(each, Attention))]
+
+
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
     return [Attention(dtype, dim, dim) for dim in head_dims]
 
@@ -321,6 +330,7 @@ register(
         sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule", mma_configs, mma_regime, MMA_SPACE),
         sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule", hopper_configs, hopper_regime, WGMMA_SPACE),
         companions=companions,
+        successors=successors,
         common=common,
         built_by_default=True,
         tuning=TUNING,

@@ -181,6 +181,7 @@ register(
         sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule_backward", hopper_configs, regime, WGMMA_SPACE),
         companions=companions,
         on_gpu=on_gpu,
+        successors=attention.successors,
         common=common,
         tuning=replace(attention.TUNING, block=block, grid=grid),
     )

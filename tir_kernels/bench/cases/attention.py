@@ -101,7 +101,8 @@ class AttentionCase:
         for first in range(0, keys, width):
             value[-1, -1] = identity[:, first : first + width]
             torch.manual_seed(DROPOUT_SEED)
-            kept.append(tk.attention(query, key, value, dropout_p=self.dropout)[-1, -1:] != 0)
+            output: Any = tk.attention(query, key, value, dropout_p=self.dropout)
+            kept.append(output[-1, -1:] != 0)
         return torch.cat(kept, -1)[..., :keys].double() / (1 - self.dropout)
 
     def expected(

@@ -1,7 +1,9 @@
 """Attention over a cache of shuffled pages, as a server keeps it. PyTorch has no such kernel to be the peer."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -48,7 +50,7 @@ class PagedCase:
         query, keys = randn(batch, self.heads, self.new_tokens, self.dim), randn(pages, self.key_heads, PAGE, self.dim)
         values = keys[..., : self.latent_dim] if self.latent_dim else randn(keys.shape)
         lengths = torch.tensor(self.lengths, dtype=torch.int32, device=device)
-        ours = partial(tk.kvcache_attention, query, keys, values, lengths, block_table=table)
+        ours: Callable[[], Any] = partial(tk.kvcache_attention, query, keys, values, lengths, block_table=table)
 
         def expected(sequence: int, dtype: torch.dtype) -> Tensor:
             """Of the last head."""

@@ -225,9 +225,8 @@ class Side:
         if config.chunk:
             a, b = ((side.rows, self.x.inputs[name]) for side, name in pair)
             return View(chunked_product(result, a, b, config.chunk, config.staged), flipped)
-        return View(
-            product(result, *(View(side.tiles[name], width=self.x.width(name)) for side, name in pair)), flipped
-        )
+        left, right = (View(side.tiles[name], width=self.x.width(name)) for side, name in pair)
+        return View(product(result, left, right), flipped)
 
     def add(self, target: Buffer, tile: Buffer) -> None:
         """The sums have all the columns of the head's bucket, so only a tile that may have more needs their edge."""

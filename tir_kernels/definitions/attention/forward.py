@@ -197,7 +197,7 @@ class DecodeWork(Work):
     """The query heads of one key head, position by position, with one slot's part of their keys."""
 
     def __init__(self, x: Arguments, slot: Expr, key_head: Expr, t: Expr) -> None:
-        even = even_slot(slot, *narrow(x.Out.shape[0]), x.batch.B)
+        even = even_slot(slot, narrow(x.Out.shape[0])[0], x.batch.B)
         b, part, parts = x.slots.row(slot, even) if x.slots else (let("entry", value) for value in even)
         if x.slots:
             blocks.skip_unless(parts > 0)

@@ -34,7 +34,7 @@ def merge(spec: Merge, config: RowsConfig) -> PrimFunc:
         Lse = tensor("Lse", Out.shape[:3], "float32", dense_rows=False)
 
         with blocks.tiles(B, count(H * L, rows), count(Dv, cols)) as (b, t, c):
-            share = Share(*shares.row(b, even_share(b, *narrow(slots), B, L)))
+            share = Share(*shares.row(b, even_share(b, narrow(slots)[0], B, L)))
             entry = let("entry", T.min(b, narrow(entries)[0] - 1))  # packed sequences all lie in entry 0
             head = compute("head", (rows,), lambda i: T.truncdiv(T.min(t * rows + i, H * L - 1), L), "int32")
             query = compute("query", (rows,), lambda i: t * rows + i - head[i] * L, "int32")

@@ -112,6 +112,7 @@ class Batch:
         def dense(head: Expr, first: Index, i: Expr) -> tuple[Index, ...]:
             return b, head, first + i
 
+        key: Address
         L, query = self.packed(self.query_offsets, self.L, b) if self.spec.has_packed_queries else (self.L, dense)
         match self.spec.layout:
             case "dense":

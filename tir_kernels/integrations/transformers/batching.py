@@ -143,4 +143,5 @@ def update_and_attend(
         gathered = cache.update(key, value, layer, batch["read_index"], batch["write_index"])
         key, value = (x.transpose(0, 1)[None] for x in gathered)
         step = Step(packing, None if is_full else window)
-    return attention_forward(module, query, key, value, attention_mask, **batch, **{STEP: step})
+    batch[STEP] = step
+    return attention_forward(module, query, key, value, attention_mask, **batch)
