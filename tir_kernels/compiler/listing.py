@@ -17,7 +17,7 @@ from filelock import FileLock
 from tir_kernels.compiler.store import WRITTEN_BY_ALL, replace_file
 from tir_kernels.kinds import KINDS
 from tir_kernels.specs import Config, Spec
-from tir_kernels.specs.kernel import CHOICES
+from tir_kernels.specs.kernel import CHOICES, PARSE
 
 VERSION = 1
 TYPE_NAMES = {bool: "true or false", int: "a whole number", str: "a word", type(None): "null"}
@@ -46,7 +46,10 @@ def record_from_json(record_type: type[Record], values: dict[str, Any]) -> Recor
     for name, value in values.items():
         if name not in known:
             raise ValueError(f"{record_type.__name__} has no field {name!r}; it has {', '.join(known)}")
-        _check(name, value, annotations[name], known[name].metadata.get(CHOICES, ()))
+        if isinstance(value, str) and PARSE in known[name].metadata:
+            known[name].metadata[PARSE](value)
+        else:
+            _check(name, value, annotations[name], known[name].metadata.get(CHOICES, ()))
     if missing := [name for name, field in known.items() if field.default is MISSING and name not in values]:
         raise ValueError(f"{record_type.__name__} needs {', '.join(missing)}")
     return record_type(**values)

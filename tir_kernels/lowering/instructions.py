@@ -5,7 +5,7 @@ from tvm.ir import Call, Expr, Var
 from tvm.script import tirx as T
 from tvm.tirx import Stmt
 
-from tir_kernels.definitions.attention.variant import ROUGH_TANH
+from tir_kernels.definitions.operations import ROUGH_DIVIDE, ROUGH_TANH, UNSIMPLIFIED
 from tir_kernels.lowering.ir import is_call, is_extern, rewrite
 from tir_kernels.lowering.launch import Launch
 
@@ -58,6 +58,11 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
             return erf(call.args[0])
         if is_extern(call, ROUGH_TANH):
             return tirx.call_pure_extern("float32", "__tanhf", call.args[1])
+        if is_extern(call, ROUGH_DIVIDE):
+            return tirx.call_pure_extern("float32", "__fdividef", *call.args[1:])
+        if is_call(call, "call_extern") and (name := call.args[0].value).startswith(UNSIMPLIFIED):
+            source = f"template <class T> __forceinline__ __device__ T {name}(T value) {{ return value; }}\n"
+            return T.cuda.func_call(name, call.args[1], source_code=source, return_type=str(call.ty.dtype))
         if is_call(call, "log"):  # TVM's choice, __logf, is not accurate near 1
             return tirx.call_pure_extern("float32", "logf", call.args[0])
         return call

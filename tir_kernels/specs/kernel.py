@@ -5,12 +5,14 @@ from dataclasses import MISSING, dataclass, field, fields
 from typing import Any, ClassVar
 
 BYTES = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
+BYTES |= {"int16": 2, "float64": 8}  # only of tensors that a formula reads
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
 VECTOR = 16  # bytes: the most that a thread moves with one instruction
 LINE = 128  # bytes: a line of L2, and once across all 32 banks of shared memory
 ROUNDING = 256  # bytes of shared memory that a kernel's small tiles may lose to alignment
 CHOICES = "choices"
+PARSE = "parse"  # of a field whose text is more than a word: the function that raises ValueError if it is not valid
 
 
 def one_of(choices: Sequence[object], default: object = MISSING) -> Any:

@@ -13,6 +13,7 @@ from tir_kernels.definitions.attention import formulas
 from tir_kernels.definitions.attention.rescale import LOG2_E
 from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.blocks import Formula, View, f32, let, scalar, sizes, tensor
+from tir_kernels.definitions.operations import ROUGH_TANH
 from tir_kernels.specs.attention import AttentionFeatures
 
 
@@ -69,9 +70,6 @@ class Tile:
             return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))
 
         return self.compute("logits", logit)
-
-
-ROUGH_TANH = "rough_tanhf"  # right to 11 bits. TVM's own tanh cancels near 0 on the CPU.
 
 
 class Change:

@@ -1,0 +1,230 @@
+"""Runs a user's function on symbolic values. It does so at every call, so no captured value can ever be stale.
+
+Whatever the function does with captured tensors alone, such as `slopes.exp()`, is ordinary PyTorch, which autograd
+sees. A tensor or a number becomes a run-time argument where it meets a symbolic value.
+"""
+
+import operator
+import traceback
+from collections.abc import Callable, Sequence
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from tir_kernels.ops import checks
+from tir_kernels.ops.tracer import calls
+from tir_kernels.ops.tracer.aten import FIXED_POWERS, UntraceableError
+from tir_kernels.specs.expression import INPUT, INTEGERS, NUMBER, REALS, SMALL
+
+READABLE = tuple(getattr(torch, name) for name in (*INTEGERS, *REALS))
+FIXED_EXPONENTS = tuple(FIXED_POWERS)
+NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
+
+
+class Captures:
+    """The tensors and numbers that some formulas use, by slot. Several formulas of one kernel share one of these."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
+
+    def number(self, value: Any, least: int = -SMALL) -> str:
+        if isinstance(value, bool):
+            dtype = "bool"
+        elif isinstance(value, int):
+            dtype = "int32" if least <= value <= SMALL else "int64"
+        else:
+            dtype = "float64"
+        self.numbers.append(value)
+        return calls.leaf(dtype, NUMBER, len(self.numbers) - 1)
+
+    def read(self, tensor: Tensor, indices: Sequence[str]) -> str:
+        if tensor.dtype not in READABLE:  # 8-bit floats and wide unsigned integers
+            tensor = tensor.to(torch.float32 if tensor.is_floating_point() else torch.int64)
+        if tensor.device != self.device and not tensor.ndim:  # PyTorch lets a scalar on the CPU join in anywhere
+            fixed = tensor.is_cpu and not tensor.requires_grad  # a fill, unlike a copy, can be part of a CUDA graph
+            tensor = torch.full_like(tensor, tensor.item(), device=self.device) if fixed else tensor.to(self.device)
+        if tensor.device != self.device:
+            raise UntraceableError(f"indexes a tensor on {tensor.device}, which must be on {self.device}")
+        if type(tensor) not in checks.PLAIN:
+            checks.subclass("a tensor that a formula uses", tensor)
+        for slot, known in enumerate(self.tensors):
+            if known is tensor:
+                return calls.read(tensor.dtype, slot, *indices)
+        self.tensors.append(tensor)
+        return calls.read(tensor.dtype, len(self.tensors) - 1, *indices)
+
+    def operand(self, x: Any, role: str) -> Any:
+        """An argument as `calls.applied` takes it."""
+        if isinstance(x, Value):
+            return x.text
+        if isinstance(x, int | float):
+            if role == calls.SETTING or (role == calls.EXPONENT and x in FIXED_EXPONENTS):
+                return x, isinstance(x, float)
+            return self.number(x, 1 if role == calls.DIVISOR else -SMALL)
+        if isinstance(x, Tensor):
+            return Part(self, x, ()).whole().text
+        if isinstance(x, Part):
+            return x.whole().text
+        if isinstance(x, Real):  # NumPy's
+            return self.operand(int(x) if isinstance(x, Integral) else float(x), role)
+        return tuple(x) if isinstance(x, list) else x, False
+
+    def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+        role = calls.role_of(function)
+        if role == calls.INDEXING:
+            return Part(self, arguments[0], ())[arguments[1]]
+        # Only the second operand is a divisor or an exponent.
+        operands = [self.operand(arguments[0], role if role == calls.SETTING else calls.OPERAND)] if arguments else []
+        for x in arguments[1:]:
+            operands.append(self.operand(x, role))
+        for name, x in keywords.items():
+            operands.append(self.operand(x, calls.SETTING if name == "alpha" else role))
+        return Value(self, calls.applied(function, tuple(keywords), *operands))
+
+
+class Part:
+    """A captured tensor with only its first indices given, as `table[h]` is in `table[h][q_idx]`."""
+
+    def __init__(self, captures: Captures, tensor: Tensor, indices: tuple[str, ...]) -> None:
+        self.captures, self.tensor, self.indices = captures, tensor, indices
+
+    def __getitem__(self, index: Any) -> Any:
+        indices = self.indices
+        for each in index if isinstance(index, tuple) else (index,):
+            operand = self.captures.operand(each, calls.OPERAND)
+            if not isinstance(operand, str):
+                raise UntraceableError(f"has {each} beside a symbolic index: slice the tensor first")
+            indices += (operand,)
+        if len(indices) > self.tensor.ndim:
+            raise UntraceableError(f"gives {len(indices)} indices to a tensor of shape {list(self.tensor.shape)}")
+        if len(indices) < self.tensor.ndim:
+            return Part(self.captures, self.tensor, indices)
+        return Value(self.captures, self.captures.read(self.tensor, indices))
+
+    def whole(self) -> "Value":
+        """Its one element."""
+        rest = self.tensor.shape[len(self.indices) :]
+        if any(size != 1 for size in rest):
+            raise UntraceableError(f"computes with a tensor of shape {list(rest)}: index it down to one element")
+        return self[(0,) * len(rest)]
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return dispatch(function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.whole(), name)
+
+
+class Value:
+    """Stands for a tensor of no dimensions. `text` is that of the expression which computes it."""
+
+    shape, ndim = torch.Size(), 0
+    __array_ufunc__ = None  # so NumPy's numbers leave an operator to this class
+
+    def __init__(self, captures: Captures, text: str) -> None:
+        self.captures, self.text = captures, text
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, calls.dtype_of(self.text))
+
+    @property
+    def device(self) -> torch.device:
+        return self.captures.device
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return dispatch(function, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if name in ("item", "tolist", "numpy"):
+            self.__index__()
+        return lambda *arguments, **keywords: self.captures.call(name, (self, *arguments), keywords)
+
+    def __bool__(self) -> NoReturn:
+        raise UntraceableError(
+            "has a Python `if`, `and`, `or`, `not`, `min` or `max` on a value that is known only inside the kernel: "
+            "use torch.where, & | ~, torch.minimum and torch.maximum"
+        )
+
+    def __index__(self) -> NoReturn:
+        raise UntraceableError(
+            "needs a Python number, for item(), a function of `math` or a list's index, of a value that is known only "
+            "inside the kernel: use tensors and PyTorch's functions"
+        )
+
+    __float__ = __int__ = __index__
+
+
+def dispatch(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    for argument in (*arguments, *keywords.values()):
+        for x in argument if isinstance(argument, tuple | list) else (argument,):
+            if isinstance(x, Value | Part):
+                return x.captures.call(function, arguments, keywords)
+    return function(*arguments, **keywords)
+
+
+class Dispatching(torch.overrides.TorchFunctionMode):
+    """`torch.compile` does not look inside a tuple of indices for a `__torch_function__`, but it obeys a mode."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return dispatch(function, args, kwargs or {})
+
+
+def define_operator(name: str, operands: int, has_reflection: bool = False) -> None:
+    function = getattr(operator, f"__{name}__")
+    for owner in (Value, Part):
+        if operands == 1:
+            setattr(owner, f"__{name}__", lambda self: self.captures.call(function, (self,), {}))
+        else:
+            setattr(owner, f"__{name}__", lambda self, other: self.captures.call(function, (self, other), {}))
+        if has_reflection:
+            setattr(owner, f"__r{name}__", lambda self, other: self.captures.call(function, (other, self), {}))
+
+
+for _name in ("neg", "pos", "abs", "invert"):
+    define_operator(_name, 1)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    define_operator(_name, 2)
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    define_operator(_name, 2, has_reflection=True)
+
+
+def trace(function: Callable[..., Any], name: str, inputs: Sequence[str], result: str, captures: Captures) -> str:
+    """The text of the expression for a function of scalars of the dtypes `inputs`, cast to the dtype `result`.
+
+    `name` is the argument that the user passed the function as. What the function captured is added to `captures`.
+    """
+    if not callable(function):
+        raise TypeError(f"{name} is a {type(function).__name__}; it must be a function of {len(inputs)} arguments")
+    try:
+        values = [Value(captures, calls.leaf(dtype, INPUT, slot)) for slot, dtype in enumerate(inputs)]
+        if torch.compiler.is_dynamo_compiling():
+            with Dispatching():
+                value = function(*values)
+        else:
+            value = function(*values)
+        text = captures.operand(value, calls.OPERAND)
+    except UntraceableError as error:
+        raise ValueError(f"{name} {error}{users_line(error)}") from None
+    if not isinstance(text, str):
+        raise TypeError(f"{name} gave {value!r}; it must give a tensor of one element")
+    if result == "bool" and calls.dtype_of(text) != "bool":
+        raise TypeError(f"{name} gave a {calls.dtype_of(text)}; it must give a bool")
+    return calls.converted(text, result)
+
+
+def users_line(error: Exception) -> str:
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(NOT_THE_USERS)]
+    own = [each for each in frames if "concurrent/futures" not in each.filename]
+    return f'\n  File "{own[-1].filename}", line {own[-1].lineno}\n    {own[-1].line}' if own else ""
