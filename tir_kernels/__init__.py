@@ -6,6 +6,7 @@ from tir_kernels.integrations.transformers.config import QuantizationConfig
 from tir_kernels.integrations.variants import attention_variant
 from tir_kernels.integrations.warm_up import warm_up
 from tir_kernels.ops.attention.entries import attention, kvcache_attention, varlen_attention
+from tir_kernels.ops.attention.flex import create_block_mask, flex_attention
 from tir_kernels.ops.attention.merge import merge_attention
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
 from tir_kernels.ops.products import addmm, linear, matmul
@@ -20,6 +21,8 @@ __all__ = [
     "addmm",
     "attention",
     "attention_variant",
+    "create_block_mask",
+    "flex_attention",
     "kvcache_attention",
     "linear",
     "load_quantized",

@@ -5,7 +5,7 @@ import math
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import SBlockRV
 
-from tir_kernels.definitions.blocks import FOLD, IN_PIECES
+from tir_kernels.definitions.blocks import ADD, FOLD, IN_PIECES
 from tir_kernels.lowering.ir import mentions
 from tir_kernels.schedules.roles import Blocks, block_of, grid_loops, operands
 from tir_kernels.schedules.threads import extent
@@ -21,7 +21,8 @@ def schedule(sch: Schedule, spec: Spec, config: Config) -> None:
     for fold in blocks.with_role(FOLD):
         if IN_PIECES in block_of(sch, fold).annotations:
             in_pieces(sch, sch.get_sblock(fold), 8)
-    sch.parallel(sch.fuse(*grid_loops(sch)))
+    if not blocks.with_role(ADD):  # tiles that add to one tensor take turns, for want of atomics
+        sch.parallel(sch.fuse(*grid_loops(sch)))
 
 
 def in_pieces(sch: Schedule, block: SBlockRV, terms: int) -> SBlockRV:

@@ -77,7 +77,8 @@ def shared_in_backward(blocks: Blocks, warps: Warps) -> list[str]:
 def atomic_products(sch: Schedule, blocks: Blocks) -> dict[str, str]:
     """Each block that adds into global memory at every step, with the product that it adds: the step's share of dQ."""
     adding = [name for name in blocks.with_role(ADD) if name in blocks.in_scans]
-    return {add: writer(sch, find(value_of(sch, add).b, TensorLoad)[0].source) for add in adding}
+    added = {add: writer(sch, find(value_of(sch, add).b, TensorLoad)[0].source) for add in adding}
+    return {add: source for add, source in added.items() if source in blocks.products}
 
 
 def regrid(sch: Schedule, product: str, blocks: Blocks, warps: Warps) -> Warps:

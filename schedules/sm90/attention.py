@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tvm.s_tir import Schedule
 
-from tir_kernels.definitions.blocks import FOLD, RESCALE_TEST
+from tir_kernels.definitions.blocks import ADD, EAGER, FOLD, RESCALE_TEST
 from tir_kernels.lowering import marks
 from tir_kernels.schedules.roles import Blocks, main_loops, only, place_buffers
 from tir_kernels.schedules.sm80 import steps
@@ -52,4 +52,7 @@ def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardCo
     *earlier, last = others = [product for product in blocks.products if product not in issues]
     issues |= {product: multiply(sch, product, warps) for product in others}
     elementwise(sch, [name for name in blocks.elementwise if name not in atomics], warps, config.outgoing)
-    start_in_order(sch, [*earlier, *atomics.values(), last, *atomics], issues)
+    # A score_mod's own work ends before dQ takes its registers: the sloped weights, and its tensors' gradients.
+    learning = [name for name in blocks.with_role(ADD) if name in blocks.in_scans and name not in atomics]
+    order = [*earlier[:2], *blocks.with_role(EAGER), *earlier[2:], *learning]
+    start_in_order(sch, [*order, *atomics.values(), last, *atomics], issues)

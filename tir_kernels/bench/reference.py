@@ -84,6 +84,28 @@ def attention(
     return (weights if dropout is None else weights * dropout.to(weights.dtype)) @ value, lse
 
 
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    mask_mod: Callable[..., Tensor] | None = None,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The formulas run on whole tensors of positions, and on scores of at least float32, as in PyTorch."""
+    key, value = (x.repeat_interleave(query.shape[1] // max(x.shape[1], 1), 1) for x in (key, value))
+    scores = (query * (query.shape[3] ** -0.5 if scale is None else scale)) @ key.mT
+    shape, working = scores.shape, torch.promote_types(scores.dtype, torch.float32)
+    at = [torch.arange(size, device=query.device).view(-1, *[1] * (3 - axis)) for axis, size in enumerate(shape)]
+    scores = scores.to(working)
+    if score_mod is not None:  # the sum keeps the queries and keys in the graph of a formula that ignores the score
+        scores = score_mod(scores, *at).to(working) + 0 * scores
+    if mask_mod is not None:
+        scores = scores.masked_fill(~mask_mod(*at), -torch.inf)
+    weights, lse = softmax(scores)
+    return weights.to(value.dtype) @ value, lse
+
+
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:

@@ -5,12 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 from tvm.backend.cuda import export_cuda_host
 
 from tir_kernels import lowering
 from tir_kernels.compiler.parameters import with_parameters
 from tir_kernels.compiler.scheduling import defined, scheduled
+from tir_kernels.lowering.variables import in_memory
 from tir_kernels.specs import Kernel
 
 
@@ -32,6 +33,7 @@ def emit(kernel: Kernel, definition: tirx.PrimFunc | None = None) -> str:
 def emit_object(kernel: Kernel) -> bytes:
     features = {"mcpu": "x86-64-v3"} if platform.machine() == "x86_64" else {}
     module, target = scheduled(kernel), tvm.target.Target({"kind": "llvm", **features})
+    module = tirx.transform.Apply(in_memory)(s_tir.transform.LowerInitBlock()(module))
     with TemporaryDirectory(prefix="tir-kernels-") as folder:
         tirx.build(module, target=target).write_to_file(str(path := Path(folder, "kernel.o")))
         return with_parameters(path.read_bytes(), parameters(module))

@@ -35,6 +35,7 @@ MAP = "map"  # an elementwise formula. The roles below are maps of which a sched
 RESULT = "result"  # rounds a tile that a store then only copies out
 ACCUMULATED = "accumulated"  # a product's sums once its main loop has ended: the epilogue starts here
 CONVERT = "convert"  # turns quantized codes into 16-bit numbers
+EAGER = "eager"  # is best done as early as it can be, since it ends the lives of tiles that take many registers
 RESCALE_TEST = "rescale_test"  # see `rescale_test`
 RESCALE = "rescale"  # see `lazy_rescale`
 
@@ -294,9 +295,9 @@ def load(
     return tile
 
 
-def store(name: str, shape: Sequence[Index], target: Buffer, place: Place, formula: Formula, role: str = STORE) -> None:
+def store(name: str, shape: Sequence[Index], target: Buffer, place: Place, formula: Formula) -> None:
     """Write a tile of `target`, up to its edges."""
-    with block(name, role, shape) as at:
+    with block(name, STORE, shape) as at:
         inside, where = place(*at)
         with T.If(inside), T.Then():
             T.buffer_store(target, formula(*at), list(where))
@@ -310,4 +311,7 @@ def store_rounded(name: str, shape: Sequence[Index], target: Buffer, place: Plac
 
 def add_into(name: str, tile: Buffer, target: Buffer, place: Place) -> None:
     """Add a tile to `target`, which other tiles add to as well."""
-    store(name, tile.shape, target, place, lambda *at: target[tuple(place(*at)[1])] + tile[at], ADD)
+    with block(name, ADD, tile.shape) as at:
+        inside, where = place(*at)
+        with T.If(inside), T.Then():
+            T.buffer_store(target, target[tuple(where)] + tile[tuple(at)], list(where))

@@ -14,7 +14,7 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
 from tir_kernels.definitions import operations
-from tir_kernels.definitions.blocks import narrow, scalar, sizes, tensor
+from tir_kernels.definitions.blocks import let, narrow, scalar, sizes, tensor
 from tir_kernels.definitions.operations import LOGIC, ON_INTEGERS, ON_REALS, ROUGHLY, dtype_of
 from tir_kernels.specs.expression import (
     COMPARISONS,
@@ -32,6 +32,7 @@ from tir_kernels.specs.expression import (
 from tir_kernels.specs.kernel import HALVES
 
 DEEPEST = 5  # operations, one upon another, that TVM's simplifier is shown: see `operations.unsimplified`
+Inputs = Sequence[Expr | None]  # by slot. One that is not needed may be None.
 Bounds = tuple[int, int]  # the least and the greatest value
 # Operations whose extremes are at the corners of their operands' ranges.
 AT_CORNERS: dict[str, Callable[..., int]] = {
@@ -100,13 +101,14 @@ def convert(value: Expr, dtype: str) -> Expr:
     return tirx.NE(value, operations.like(value, 0)) if dtype == "bool" else tirx.Cast(dtype, value)
 
 
-def inside(index: Expr, size: Expr) -> Expr:
+def inside(index: Expr, size: Expr, may_be_negative: bool) -> Expr:
     """A negative index counts from the end, and one that is out of range gives the last element.
 
     Taken as unsigned, an index that is still negative is huge, so one comparison serves both ends.
     """
     unsigned = f"u{dtype_of(index)}"
-    index = index + (index >> operations.like(index, index.ty.dtype.bits - 1) & convert(size, dtype_of(index)))
+    if may_be_negative:
+        index = index + (index >> operations.like(index, index.ty.dtype.bits - 1) & convert(size, dtype_of(index)))
     return convert(T.min(convert(index, unsigned), convert(size - 1, unsigned)), "int32")
 
 
@@ -150,6 +152,10 @@ class Function:
         parts = {"inverse": "float32"} if divisor.dtype == "float32" else {"inverse": "int32", "shift": "int32"}
         return [captured.scalar(f"{argument_name(divisor)}_{part}", dtype) for part, dtype in parts.items()]
 
+    def may_be_negative(self, place: int) -> bool:
+        bounds = self.bounds[place]
+        return bounds is None or bounds[0] < 0
+
     def kept_as(self, place: int) -> str:
         """The dtype in which a node's value is held."""
         bounds, dtype = self.bounds[place], self.nodes[place].dtype
@@ -158,30 +164,43 @@ class Function:
     def __call__(self, *inputs: Expr, output: int = 0, known: Mapping[int, Expr] | None = None) -> Expr:
         return self.value(self.expression.outputs[output], inputs, known)
 
-    def value(self, place: int, inputs: Sequence[Expr | None], known: Mapping[int, Expr] | None = None) -> Expr:
-        """Of any node. `known` has the values of some nodes, by their places, which are then not computed."""
+    def value(self, place: int, inputs: Inputs, known: Mapping[int, Expr] | None = None) -> Expr:
+        """Of any node, to be used once. `known` has the values of some nodes, by place, which are then not computed."""
+        binds: list[tuple[Var, Expr]] = []
+
+        def name(hint: str, value: Expr) -> Expr:
+            binds.append((Var(hint, dtype_of(value)), value))
+            return binds[-1][0]
+
+        result = self.worked_out(place, inputs, known, name)
+        for variable, bound in reversed(binds):
+            result = tirx.Let(variable, bound, result)
+        return result
+
+    def bound(self, place: int, inputs: Inputs, known: Mapping[int, Expr] | None = None) -> Expr:
+        """As `value`, but worked out by statements that are added here, so that it may be used any number of times."""
+        return let(self.nodes[place].operation, self.worked_out(place, inputs, known, let))
+
+    def worked_out(
+        self, place: int, inputs: Inputs, known: Mapping[int, Expr] | None, name: Callable[[str, Expr], Expr]
+    ) -> Expr:
         values, needed = dict(known or {}), {place}
         for each in reversed(range(place + 1)):
             if each in needed and each not in values:
                 needed.update(self.nodes[each].operands)
-        binds: list[tuple[Var, Expr]] = []
         depths: dict[int, int] = {}  # of the operations that TVM can see into
         for each in sorted(needed - set(values)):
             node = self.nodes[each]
             if node.operation == INPUT:
-                values[each] = convert(inputs[node.slot], self.kept_as(each))
+                values[each] = convert(tirx.convert(inputs[node.slot]), self.kept_as(each))
             else:
                 values[each] = self.apply(each, [values[operand] for operand in node.operands])
             if each != place and not isinstance(values[each], Var | tirx.IntImm | tirx.FloatImm):
                 depths[each] = self.weight(each) + max((depths.get(n, 0) for n in node.operands), default=0)
                 if depths[each] >= DEEPEST and self.kept_as(each) not in HALVES:
                     values[each], depths[each] = operations.unsimplified(values[each]), 0
-                binds.append((Var(node.operation, self.kept_as(each)), values[each]))
-                values[each] = binds[-1][0]
-        result = values[place]
-        for variable, bound in reversed(binds):
-            result = tirx.Let(variable, bound, result)
-        return result
+                values[each] = name(node.operation, values[each])
+        return values[place]
 
     def weight(self, place: int) -> int:
         """What a node adds to the depth. A division of integers is many operations, and TVM ignores that casts wrap."""
@@ -193,7 +212,8 @@ class Function:
     def element(self, place: int, indices: Sequence[Expr]) -> list[Expr]:
         """Where a READ reads, given the values of its operands. That is always inside its tensor."""
         (source,) = self.arguments[place]
-        return list(map(inside, indices, narrow(*source.shape))) if indices else [T.int32(0)]
+        signs = map(self.may_be_negative, self.nodes[place].operands)
+        return list(map(inside, indices, narrow(*source.shape), signs)) if indices else [T.int32(0)]
 
     def apply(self, place: int, operands: Sequence[Expr]) -> Expr:
         """One node, on the values of its operands."""
@@ -227,7 +247,9 @@ class Function:
         """A result that may overflow is worked out in 64 bits, since C++ leaves an int32's overflow undefined."""
         node = self.nodes[place]
         if self.arguments[place] and dtype_of(operands[0]) == "int32":
-            quotient = operations.floor_divide_by_inverse(operands[0], *self.arguments[place])
+            is_signed = self.may_be_negative(node.operands[0])
+            divide = operations.floor_divide_by_inverse if is_signed else operations.divide_by_inverse
+            quotient = divide(operands[0], *self.arguments[place])
             if node.operation == "floor_divide":
                 return quotient
             dividend, quotient, divisor = (convert(each, "uint32") for each in (operands[0], quotient, operands[1]))

@@ -76,11 +76,16 @@ def integer_floor_divide(a: Expr, b: Expr) -> Expr:
     return tirx.FloorDiv(a, harmless(b)) * (1 - is_equal(b, -1) * 2)
 
 
+def divide_by_inverse(a: Expr, inverse: Expr, shift: Expr) -> Expr:
+    """An int32 from 0 on over a positive d, given 2^(31 + shift) / d rounded up."""
+    twice, inverse = (each.astype("uint64") for each in (a.astype("uint32") << T.uint32(1), inverse.astype("uint32")))
+    return (twice * inverse >> T.uint64(32)).astype("int32") >> shift
+
+
 def floor_divide_by_inverse(a: Expr, inverse: Expr, shift: Expr) -> Expr:
-    """An int32 over a positive d, given 2^(31 + shift) / d rounded up. Below 0 it uses that a // d = ~(~a // d)."""
-    sign, wide = a >> 31, (lambda value: value.astype("uint32").astype("uint64"))
-    high = (wide((a ^ sign).astype("uint32") << T.uint32(1)) * wide(inverse) >> T.uint64(32)).astype("int32")
-    return (high >> shift) ^ sign
+    """Below 0 it uses that a // d = ~(~a // d)."""
+    sign = a >> 31
+    return divide_by_inverse(a ^ sign, inverse, shift) ^ sign
 
 
 def real_floor_divide(a: Expr, b: Expr) -> Expr:

@@ -6,6 +6,7 @@ from functools import cache, partial
 from itertools import product
 from typing import NamedTuple
 
+from tir_kernels.kinds import block_sparse
 from tir_kernels.kinds.fitting import EITHER, RESERVED, cover, first_fit, fits_warpgroups
 from tir_kernels.kinds.kind import (
     CPU_SCHEDULE,
@@ -210,9 +211,9 @@ def hopper_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
 
 def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> list[Spec]:
     if not any(config.split for config in configs):
-        return []
+        return block_sparse.companions(spec)
     divide = [DivideKeys("float32", spec.has_packed_queries, spec.layout == "varlen")] if spec.layout != "dense" else []
-    return [*divide, Merge(spec.dtype, sinks=spec.sinks)]
+    return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec)]
 
 
 def successors(spec: AttentionFeatures) -> list[Spec]:
@@ -278,6 +279,8 @@ def obstacle(spec: AttentionFeatures, sizes: Sizes) -> str | None:
         raise ValueError(f"{spec} has {H} heads, which its {Hkv} key heads do not divide")
     if spec.dropout:
         return "no reference can check a kernel with dropout"
+    if spec.score_mod or spec.is_sparse:
+        return "its speed depends on its formulas' values and on its block mask, which a list does not hold"
     return "only the program that defines a variant can build it" if spec.formula else None
 
 
@@ -320,6 +323,7 @@ WGMMA_SPACE = Space(
     },
     wgmma_rule,
 )
+programmable = partial(block_sparse.with_formulas, fit=block_sparse.fit_forward)
 TUNING = Tuning(SIZES, block, grid, "tir_kernels.tuning.problems:attention", ragged, workloads, obstacle)
 
 register(
@@ -327,8 +331,12 @@ register(
         Attention,
         "tir_kernels.definitions.attention.forward:attention",
         cpu=Backend(CPU_SCHEDULE, fixed(AttentionConfig(32, 64, staged=True)), space=CPU_SPACE),
-        sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule", mma_configs, mma_regime, MMA_SPACE),
-        sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule", hopper_configs, hopper_regime, WGMMA_SPACE),
+        sm_80=Backend(
+            "tir_kernels.schedules.sm80.attention:schedule", programmable(mma_configs), mma_regime, MMA_SPACE
+        ),
+        sm_90a=Backend(
+            "tir_kernels.schedules.sm90.attention:schedule", programmable(hopper_configs), hopper_regime, WGMMA_SPACE
+        ),
         companions=companions,
         successors=successors,
         common=common,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tir_kernels.kinds import attention
+from tir_kernels.kinds import attention, block_sparse
 from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Block, Grid, Kind, Sizes, Space, fixed, helper, register
 from tir_kernels.specs import (
@@ -102,7 +102,7 @@ def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardCon
 
 def companions(spec: AttentionBackward, configs: list[BackwardConfig], arch: str) -> list[Spec]:
     in_its_place = [replace(spec, gradients=names) for names in passes(spec, arch) if spec.gradients == "qkv" != names]
-    return [*in_its_place, QueryGradient(spec.dtype)] if spec.adds_dq else []
+    return ([*in_its_place, QueryGradient(spec.dtype)] if spec.adds_dq else []) + block_sparse.companions(spec)
 
 
 def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:
@@ -170,6 +170,7 @@ MMA_SPACE = Space(
 WGMMA_SPACE = Space(
     {"cols": (64, 128), "stages": (2, 3, 4), "ahead": EITHER, "outgoing": (1, 2), "group": (8, 32)}, wgmma_rule
 )
+programmable = partial(block_sparse.with_formulas, fit=block_sparse.fit_backward)
 IN_FRAGMENTS = "tir_kernels.schedules.sm80.streams:schedule_in_fragments"
 
 register(
@@ -177,8 +178,12 @@ register(
         AttentionBackward,
         "tir_kernels.definitions.attention.backward:attention_backward",
         cpu=Backend(CPU_SCHEDULE, fixed(BackwardConfig(32, 32, staged=True)), space=CPU_SPACE),
-        sm_80=Backend("tir_kernels.schedules.sm80.attention:schedule_backward", mma_configs, regime, MMA_SPACE),
-        sm_90a=Backend("tir_kernels.schedules.sm90.attention:schedule_backward", hopper_configs, regime, WGMMA_SPACE),
+        sm_80=Backend(
+            "tir_kernels.schedules.sm80.attention:schedule_backward", programmable(mma_configs), regime, MMA_SPACE
+        ),
+        sm_90a=Backend(
+            "tir_kernels.schedules.sm90.attention:schedule_backward", programmable(hopper_configs), regime, WGMMA_SPACE
+        ),
         companions=companions,
         on_gpu=on_gpu,
         successors=attention.successors,

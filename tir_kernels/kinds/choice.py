@@ -25,9 +25,16 @@ def choose(spec: Spec, sizes: Sizes, card: Card, arch: str) -> Kernel:
 
 def kernels_for(spec: Spec, card: Card, arch: str) -> list[Kernel]:
     """Every kernel that a call with this spec can launch, whatever its sizes."""
-    own = list(regimes(spec, card, arch).values())
-    companions = kind_of(spec).companions(spec, [kernel.config for kernel in own], arch)
-    return list(dict.fromkeys([*own, *(kernel for other in companions for kernel in kernels_for(other, card, arch))]))
+    found: dict[Spec, list[Kernel]] = {}
+
+    def visit(spec: Spec) -> None:
+        if spec not in found:  # two specs may be each other's companions
+            found[spec] = list(regimes(spec, card, arch).values())
+            for other in kind_of(spec).companions(spec, [kernel.config for kernel in found[spec]], arch):
+                visit(other)
+
+    visit(spec)
+    return list(dict.fromkeys(kernel for kernels in found.values() for kernel in kernels))
 
 
 def space_of(kernel: Kernel) -> Space | None:

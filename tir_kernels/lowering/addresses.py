@@ -7,6 +7,7 @@ from tvm.ir import Call, Expr, TensorLoad, Var
 from tvm.script import tirx as T
 from tvm.tirx import Bind, Buffer, BufferStore, Evaluate, For, ForKind, IfThenElse, Stmt
 
+from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.invariants import invariant, opaque
 from tir_kernels.lowering.ir import (
@@ -18,6 +19,7 @@ from tir_kernels.lowering.ir import (
     is_call,
     item_bytes,
     like,
+    mark,
     mentions,
     partition,
     reindex,
@@ -49,6 +51,7 @@ class Addresses:
         self.simplify, self.digits = launch.analyzer(body).simplify, launch.extents()
         loops = find(body, For)
         self.loops = {loop.loop_var for loop in loops}
+        self.loops |= {let.var for loop in loops if mark(loop, SCAN) for let in find(loop, Bind)}
         self.unrolled = {loop.loop_var for loop in loops if loop.kind != ForKind.SERIAL}
 
     def is_constant(self, term: Expr) -> bool:

@@ -62,6 +62,25 @@ def rewrite_marked(root: Stmt, key: str, change: Callable[[For], Stmt]) -> Stmt:
     return rewrite(root, For, lambda loop: change(loop) if mark(loop, key) else loop)
 
 
+def lets_for(users: Sequence[Stmt], program: Sequence[Stmt]) -> list[Stmt]:
+    """The program's bindings that those statements need, and those that these need in turn."""
+    needed: list[Stmt] = []
+    for stmt in reversed(program):
+        if isinstance(stmt, tirx.Bind) and mentions([*users, *(later.value for later in needed)], {stmt.var}):
+            needed.insert(0, stmt)
+    return needed
+
+
+def rebound(lets: Sequence[Stmt], values: Mapping[Var, Expr | int]) -> tuple[list[Stmt], dict[Var, Expr | int]]:
+    """Bindings of a scan's step as of another step: new ones, and `values` with their variables added."""
+    fresh: list[Stmt] = []
+    values = dict(values)
+    for let in lets:
+        fresh.append(tirx.Bind(Var(let.var.name, str(let.var.ty.dtype)), substitute(let.value, values)))
+        values[let.var] = fresh[-1].var
+    return fresh, values
+
+
 def when(conditions: Sequence[Expr], body: Stmt) -> Stmt:
     return IfThenElse(tirx.all(*conditions), body, None) if conditions else body
 

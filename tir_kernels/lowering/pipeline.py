@@ -6,7 +6,7 @@ The trip count may be any run-time value. There is no peeled tail: a copy for an
 from collections.abc import Sequence
 
 from tvm import tirx
-from tvm.ir import Expr, TensorLoad
+from tvm.ir import Expr, TensorLoad, Var
 from tvm.script import tirx as T
 from tvm.tirx import BufferStore, Evaluate, For, Stmt
 
@@ -17,8 +17,10 @@ from tir_kernels.lowering.barriers import barrier, commit, wait
 from tir_kernels.lowering.invariants import opaque
 from tir_kernels.lowering.ir import (
     buffers,
+    lets_for,
     like,
     mark,
+    rebound,
     rebuilt,
     reindex,
     rewrite,
@@ -68,6 +70,10 @@ class Loop:
         self.loop, self.launch, self.now = loop, launch, loop.loop_var
         self.stages, self.body = int(mark(loop, marks.STAGES)), statements(loop.body)
         self.copies = [stmt for stmt in self.body if mark(stmt, marks.COPY)]
+        # What the copies need of the step's bindings, such as a block's number from a list, is bound ahead with them.
+        self.lets = lets_for(self.copies, self.body)
+        self.body = [stmt for stmt in self.body if not any(map(stmt.same_as, self.lets))]
+        self.bound: dict[str, tuple[list[Stmt], dict[Var, Expr | int]]] = {}  # by the iteration that they are for
         self.rings = {b: like(b, [self.stages, *b.shape]) for b in buffers(self.copies, SHARED, BufferStore)}
 
     def at(self, stmts: Sequence[Stmt], index: Expr | int) -> list[Stmt]:
@@ -78,7 +84,13 @@ class Loop:
             # costs an instruction, where a plain sum goes into the load's immediate offset for nothing.
             slot = opaque(slot)
         moves = {tile: (ring, lambda at: [slot, *at]) for tile, ring in self.rings.items()}
-        return [reindex(substitute(stmt, {self.now: index}), moves) for stmt in stmts]
+        if str(index) not in self.bound:
+            self.bound[str(index)] = rebound(self.lets, {self.now: index})
+        return [reindex(substitute(stmt, self.bound[str(index)][1]), moves) for stmt in stmts]
+
+    def with_lets(self, stmts: Sequence[Stmt]) -> list[Stmt]:
+        """All the bindings come first, so that their loads are under way together."""
+        return [*lets_for(stmts, [let for lets, _ in self.bound.values() for let in lets]), *stmts]
 
     def issue(self, copies: Sequence[Stmt], index: Expr | int) -> list[Stmt]:
         return [only_if(index < self.loop.extent, copy) for copy in self.at(copies, index)]
@@ -96,7 +108,7 @@ class Loop:
     def close(self, body: Sequence[Stmt]) -> list[Stmt]:
         """After the last barrier the rings' memory is free for other tiles."""
         marked = {SCAN: 1, marks.STAGES: 0, marks.RINGS: list(self.rings.values()), "disable_unroll": True}
-        return [rebuilt(self.loop, sequence(body), **marked), barrier()]
+        return [rebuilt(self.loop, sequence(self.with_lets(body)), **marked), barrier()]
 
 
 class SingleStage(Loop):
@@ -115,7 +127,7 @@ class SingleStage(Loop):
                 raise ValueError("with one stage, a tile is filled while it is still in use")
             copies = self.issue(following, self.now + int(n + 1 == len(groups)))
             body += [*copies, commit(), *self.at(work, self.now), wait(0), self.synchronize()]
-        return [*self.issue(groups[0][0], 0), commit(), wait(0), self.synchronize()], self.close(body)
+        return self.with_lets([*self.issue(groups[0][0], 0), commit(), wait(0), self.synchronize()]), self.close(body)
 
 
 class Multistage(Loop):
@@ -181,4 +193,4 @@ class Multistage(Loop):
         body += [*self.issue(self.last, now + lead), commit(), wait(lead - 1), self.synchronize()]
         body += [*self.at(self.carried, now + 1), *self.issue(self.first, now + 1 + lead)]
         body += [stmt for step in self.steps[self.cut :] for stmt in self.at(step, now)]
-        return prologue, self.close(body)
+        return self.with_lets(prologue), self.close(body)

@@ -5,11 +5,13 @@ from tir_kernels.specs.attention import (
     AttentionBackward,
     AttentionConfig,
     BackwardConfig,
+    ClassifyBlocks,
     DivideKeys,
     Merge,
     QueryGradient,
     RowsConfig,
     RowStatistics,
+    SortBlocks,
 )
 from tir_kernels.specs.cards import CARDS, CPU, Card
 from tir_kernels.specs.kernel import BYTES, Config, Kernel, Spec
@@ -24,6 +26,7 @@ __all__ = [
     "AttentionConfig",
     "BackwardConfig",
     "Card",
+    "ClassifyBlocks",
     "Config",
     "Dequantize",
     "DivideKeys",
@@ -35,6 +38,7 @@ __all__ = [
     "QueryGradient",
     "RowStatistics",
     "RowsConfig",
+    "SortBlocks",
     "Spec",
     "SumParts",
 ]

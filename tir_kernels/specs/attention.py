@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tir_kernels.specs.expression import READ, expression_field, parse
 from tir_kernels.specs.kernel import BYTES, FLOATS, Config, Spec, TensorCoreConfig, one_of
 
 HEAD_DIMS = (32, 64, 96, 128, 192, 256, 512, 576, 1024)  # a head dimension takes the kernel of the next of these
@@ -10,6 +11,8 @@ PAGE_ROWS = 16  # divides the size of a cache's pages
 SHORTEST_PART = 256  # keys: fewer are not worth a thread block of their own
 TABLE_COLUMNS = 4  # of the tables that say how keys are split
 SUM_TILE = 8  # the side of the tiles in which dq is summed
+BLOCK_UNITS = (64, 128)  # a block mask's sizes are multiples of the first. Those of the second allow larger tiles.
+SCORE, BATCH, HEAD, QUERY, KEY = range(5)  # the slots of a `score_mod`'s inputs. A `mask_mod` has them too.
 PEAK, SUM, DELTA = range(3)  # what the backward pass knows of a query
 ROW_FACTS = 4  # floats a query: one 16-byte copy
 
@@ -121,6 +124,11 @@ class AttentionFeatures(Spec):
     dropout: bool = False
     tf32: bool = False  # float32 in one TF32 pass, not three
     formula: str | None = None  # the digest of a bias that the user's program defines
+    score_mod: str | None = expression_field()  # in the backward pass, with its derivatives as further outputs
+    mask_mod: str | None = expression_field()
+    # Under a block mask: the largest of BLOCK_UNITS that divides its blocks' sizes, which the tiles must divide.
+    query_unit: int = one_of((0, *BLOCK_UNITS), 0, keyword=True)
+    key_unit: int = one_of((0, *BLOCK_UNITS), 0, keyword=True)
 
     # Fields of the forward pass alone.
     shared_values = False
@@ -130,9 +138,18 @@ class AttentionFeatures(Spec):
     def has_packed_queries(self) -> bool:
         return self.layout == "varlen" or self.packed_queries
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it follows a block mask's lists."""
+        return self.query_unit > 0
+
     def check(self) -> None:
         if self.mask not in (None, "bool", self.dtype, "float32"):
             raise ValueError(f"mask is {self.mask}, but must be bool, float32 or the dtype, {self.dtype}")
+        if not self.is_sparse == (self.key_unit > 0) >= (self.mask_mod is not None):
+            raise ValueError("query_unit and key_unit go together, and mask_mod needs them")
+        if (self.is_sparse or self.score_mod) and self.layout != "dense":
+            raise ValueError("a score_mod or a block mask is given, so layout must be dense")
 
     @property
     def scales_scores(self) -> bool:
@@ -140,7 +157,7 @@ class AttentionFeatures(Spec):
 
         Otherwise they keep q . k: a positive scale commutes with the maximum, and costs nothing inside the exponent.
         """
-        return self.softcap or self.formula is not None or self.mask not in (None, "bool")
+        return bool(self.softcap or self.formula or self.score_mod) or self.mask not in (None, "bool")
 
     @property
     def widest(self) -> int:
@@ -160,6 +177,7 @@ class Attention(AttentionFeatures):
     sinks: bool = False
     shared_values: bool = False  # latent attention: the values are the keys' first columns, and are not loaded again
     packed_queries: bool = False  # with a cache: each sequence has its own number of queries, packed end to end
+    true_peaks: bool = False  # the statistics hold each row's largest logit, and not just one near it
 
     def check(self) -> None:
         super().check()
@@ -175,6 +193,11 @@ class AttentionBackward(AttentionFeatures):
     config_type = BackwardConfig
 
     gradients: str = one_of(("q", "k", "v", "kv", "qk", "qkv", "mask"), "qkv")
+    learnt: int = 0  # a bit for the slot of each tensor that the score_mod reads and that needs a gradient
+
+    @property
+    def learnt_slots(self) -> tuple[int, ...]:
+        return tuple(slot for slot in range(self.learnt.bit_length()) if self.learnt >> slot & 1)
 
     @property
     def adds_dq(self) -> bool:
@@ -185,6 +208,11 @@ class AttentionBackward(AttentionFeatures):
         super().check()
         if self.gradients == "mask" and self.mask in (None, "bool"):
             raise ValueError('gradients is "mask", so mask must be a floating dtype')
+        if self.score_mod or self.learnt:
+            expression = parse(self.score_mod or "float32 constant[0.0]; return 0")
+            reads = [at for at in expression.places(READ) if expression.nodes[at].slot in self.learnt_slots]
+            if len(expression.outputs) != 2 + len(reads) or (self.learnt and "k" not in self.gradients):
+                raise ValueError("score_mod must give its derivatives by the score and by each read that is learnt")
 
 
 @dataclass(frozen=True)
@@ -212,6 +240,28 @@ class DivideKeys(Spec):
 
     packed_queries: bool = False
     packed_keys: bool = False
+
+
+@dataclass(frozen=True)
+class ClassifyBlocks(Spec):
+    """Which blocks of scores a mask_mod hides in part, and which not at all. Its dtype means nothing."""
+
+    operator = "classify_blocks"
+    config_type = RowsConfig
+
+    mask_mod: str | None = expression_field()
+
+    def check(self) -> None:
+        if self.mask_mod is None:
+            raise ValueError("ClassifyBlocks needs mask_mod")
+
+
+@dataclass(frozen=True)
+class SortBlocks(Spec):
+    """The order of a block mask's rows by their work, or the list of a row's blocks. Its dtype means nothing."""
+
+    operator = "sort_blocks"
+    config_type = RowsConfig
 
 
 @dataclass(frozen=True)

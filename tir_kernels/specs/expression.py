@@ -151,7 +151,7 @@ def parse_node(text: str, place: int) -> Node:
 
 def expression_field() -> Any:
     """A spec's field that holds an expression's text, or None."""
-    return field(default=None, metadata={PARSE: parse})
+    return field(default=None, kw_only=True, metadata={PARSE: parse})
 
 
 class Builder:

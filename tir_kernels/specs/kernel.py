@@ -15,9 +15,9 @@ CHOICES = "choices"
 PARSE = "parse"  # of a field whose text is more than a word: the function that raises ValueError if it is not valid
 
 
-def one_of(choices: Sequence[object], default: object = MISSING) -> Any:
+def one_of(choices: Sequence[object], default: object = MISSING, *, keyword: bool = False) -> Any:
     """A field for which a stored file may give only these values."""
-    return field(default=default, metadata={CHOICES: tuple(choices)})
+    return field(default=default, kw_only=keyword, metadata={CHOICES: tuple(choices)})
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ dV = P^T dOut        dP = dOut V^T        dS = P * (dP - delta)        dQ = scal
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -13,9 +14,12 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.dropout import Dropout
+from tir_kernels.definitions.attention.learning import Learnt
 from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
+from tir_kernels.definitions.attention.sparsity import BlockLists, Line
 from tir_kernels.definitions.attention.statistics import summed_gradient, summed_place
-from tir_kernels.definitions.attention.variant import Band, Tile, Variant
+from tir_kernels.definitions.attention.tile import Band, Tile
+from tir_kernels.definitions.attention.variant import Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import Index, View, count, let, narrow, product, scan, sizes, tensor, transposed
 from tir_kernels.specs import AttentionBackward, BackwardConfig
@@ -38,21 +42,27 @@ def by_keys(x: "Arguments") -> None:
     outputs = {name: x.sums(name) if config.split else x.gradient(name) for name in "kv" if name in wanted}
     QSums = x.sums("q") if "q" in wanted else None
     heads = batch.H if config.split else batch.Hkv
-    extents = *x.chunks(*outputs.values()), batch.B, heads, count(batch.longest_S, config.rows)
+    extents = *x.chunks(*outputs.values()), batch.B, heads, x.held_tiles(batch.longest_S)
     with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, own, t):
-        entry, left, group = batch.entry(b), let("left", t * config.rows), let("group", batch.group)
-        if x.spec.has_packed_queries:  # the grid is sized for the longest sequence
+        entry = batch.entry(b)
+        left = (
+            x.lists.start(b, own if config.split else own * batch.group, t) if x.lists else let("left", t * config.rows)
+        )
+        group = let("group", batch.group)
+        if x.spec.has_packed_queries or x.lists:  # the grid is sized for the longest sequence, or for whole blocks
             blocks.skip_unless(left < entry.S)
         key_head = let("key_head", T.truncdiv(own, group) if config.split else own)
         first_head, heads = (own, T.int32(1)) if config.split else (own * group, group)
         band = x.variant.band(entry)
-        first, steps = blocks_of(*band.queries(left, left + config.rows - 1), config.cols, left < entry.S)
+        in_band = None if x.lists else Run(*band.queries(left, left + config.rows - 1), config.cols, left < entry.S)
         keys = Side(x, "kv", entry.keys(key_head, left, config.rows), chunk)
         sums = {name: blocks.zeros(f"d{name}", (config.rows, x.width(name))) for name in outputs}
         with scan("heads", let("heads", heads)) as (h, _):
             stream = x.stream(first_head + h, entry)
-            with scan("queries", steps, *sums.values()) as (n, successors):
-                tile = x.tile(band, first_head + h, (first + n) * config.cols, left, by_key=True)
+            line = in_band or x.line(b, first_head + h, left)
+            with scan("queries", line.steps, *sums.values()) as (n, successors):
+                top, is_full = line.step(n)
+                tile = replace(x.tile(band, first_head + h, top, left, by_key=True), is_full=is_full)
                 queries, new = Side(x, "qo", tile.queries, chunk), dict(zip(sums, successors, strict=True))
                 p, ds = weights_and_gradients(x, tile, queries, keys, x.load_facts(tile.queries), stream)
                 for name, a, operand in (("v", p, "o"), ("k", ds, "q")):
@@ -73,17 +83,20 @@ def by_queries(x: "Arguments") -> None:
     """Holds a block of queries and scans the keys: dQ with no atomics."""
     batch, config = x.batch, x.config
     dQ = x.gradient("q")
-    extents = *x.chunks(dQ), batch.B, batch.H, count(batch.longest_L, config.rows)
+    extents = *x.chunks(dQ), batch.B, batch.H, x.held_tiles(batch.longest_L)
     with blocks.tiles(*extents, uneven=x.variant.triangular) as (*chunk, b, h, t):
-        entry, top, g = batch.entry(b), let("top", t * config.rows), let("key_head", T.truncdiv(h, batch.group))
-        if x.spec.has_packed_queries:
+        entry = batch.entry(b)
+        top = x.lists.start(b, h, x.lists.tiles - 1 - t) if x.lists else let("top", t * config.rows)
+        g = let("key_head", T.truncdiv(h, batch.group))
+        if x.spec.has_packed_queries or x.lists:
             blocks.skip_unless(top < entry.L)
         band, stream = x.variant.band(entry), x.stream(h, entry)
-        first, steps = blocks_of(*band.keys(top, top + config.rows - 1), config.cols, top < entry.L)
+        line = x.line(b, h, top) if x.lists else Run(*band.keys(top, top + config.rows - 1), config.cols, top < entry.L)
         queries = Side(x, "qo", entry.queries(h, top, config.rows), chunk)
         facts, dq = x.load_facts(queries.rows), blocks.zeros("dq", (config.rows, x.width("q")))
-        with scan("keys", steps, dq) as (n, (new_dq,)):
-            tile = x.tile(band, h, top, (first + n) * config.cols)
+        with scan("keys", line.steps, dq) as (n, (new_dq,)):
+            left, is_full = line.step(n)
+            tile = replace(x.tile(band, h, top, left), is_full=is_full)
             keys = Side(x, "kv", entry.keys(g, tile.left, config.cols), chunk)
             _, ds = weights_and_gradients(x, tile, queries, keys, facts, stream)
             accumulate(x, new_dq, dq, ds.buffer, keys.columns("k"))
@@ -127,7 +140,7 @@ def weights_and_gradients(
     """P, and dS (for the mask's gradient: the gradient of the logits). One that is not wanted stands as the other."""
     wanted, dtype = x.spec.gradients, x.spec.dtype
     to_logits = x.variant.on(tile)
-    logits, slope = to_logits(queries.times("dots", "q", keys, "k", tile.by_key))
+    logits, scores, slope = to_logits(queries.times("dots", "q", keys, "k", tile.by_key))
 
     def weight(i: Expr, j: Expr) -> Expr:
         exponent = (logits[i, j] - facts[i, PEAK]) * x.variant.gain
@@ -140,15 +153,20 @@ def weights_and_gradients(
         exact = tile.compute(f"exact_{name}", formula)
         return tile.compute(name, lambda i, j: exact[i, j], dtype)
 
+    # The formula's slope joins the weights at once, so that what it is made of need not outlive them in registers.
+    sloped = x.variant.mods.sloped(tile, scores, weights) if wanted != "v" else weights
     results = [cast("p", lambda i, j: drop(weights[i, j], i, j))] if "v" in wanted else []
     if wanted != "v":
         dp = queries.times("dp", "o", keys, "v", tile.by_key)
 
-        def dlogit(i: Expr, j: Expr) -> Expr:
-            return weights[i, j] * (drop(dp[i, j] * x.dropout_gain, i, j) - facts[i, DELTA])
+        def dweight(i: Expr, j: Expr) -> Expr:
+            return drop(dp[i, j] * x.dropout_gain, i, j) - facts[i, DELTA]
 
-        by_mask = wanted == "mask"
-        results += [tile.compute("dlogits", dlogit) if by_mask else cast("ds", lambda *at: dlogit(*at) * slope(*at))]
+        x.learnt.add(tile, scores, lambda i, j: weights[i, j] * dweight(i, j))
+        if wanted == "mask":
+            results += [tile.compute("dlogits", lambda i, j: weights[i, j] * dweight(i, j))]
+        else:
+            results += [cast("ds", lambda i, j: sloped[i, j] * dweight(i, j) * slope(i, j))]
     return results[0], results[-1]
 
 
@@ -156,10 +174,15 @@ def accumulate(x: "Arguments", new: Buffer, old: Buffer, weights: Buffer, values
     product(new, weights, transposed(values, int(new.shape[-1])), lambda i, d: old[i, d], x.config.staged)
 
 
-def blocks_of(begin: Expr, end: Expr, size: int, wanted: Expr) -> tuple[Expr, Expr]:
-    """The first of the blocks that cover a range, and how many they are."""
-    first = let("first", begin // size)
-    return first, let("steps", tirx.Select(wanted, count(end, size) - first, 0))
+class Run:
+    """The steps that cover a range of positions. Under a block mask a `Line` takes its place."""
+
+    def __init__(self, begin: Expr, end: Expr, size: int, wanted: Expr) -> None:
+        self.size, self.first = size, let("first", begin // size)
+        self.steps = let("steps", tirx.Select(wanted, count(end, size) - self.first, 0))
+
+    def step(self, n: Expr) -> tuple[Expr, None]:
+        return (self.first + n) * self.size, None
 
 
 class Arguments:
@@ -172,6 +195,15 @@ class Arguments:
         dOut = tensor("dOut", (*batch.rows, batch.V.shape[-1]), spec.dtype)
         self.Facts = tensor("Facts", (*batch.rows, ROW_FACTS), "float32")
         self.inputs = {"q": batch.Q, "k": batch.K, "v": batch.V, "o": dOut}
+        self.lists = BlockLists(config.rows, config.cols) if spec.is_sparse else None
+        self.learnt = Learnt(self.variant.mods, spec.learnt_slots, config.warp_cols)
+
+    def held_tiles(self, length: Expr) -> Expr:
+        return self.lists.tiles if self.lists else count(length, self.config.rows)
+
+    def line(self, b: Expr, head: Expr, position: Expr) -> Line:
+        assert self.lists is not None
+        return self.lists.line(b, head, position)
 
     def gradient(self, name: str) -> Buffer:
         """Declares an input's gradient, whose rows lack the padding that the input's may have."""

@@ -8,7 +8,7 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.attention.variant import Tile
+from tir_kernels.definitions.attention.tile import Tile
 from tir_kernels.definitions.blocks import Formula, f32, let, scalar, tensor
 
 MULTIPLIER = 0xD256D193

@@ -13,9 +13,11 @@ from tir_kernels.definitions.attention.dropout import Dropout
 from tir_kernels.definitions.attention.rescale import Rescale, store_lse, store_statistics
 from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.attention.sinks import Sinks
-from tir_kernels.definitions.attention.softmax import HEADROOM, WAYS, Softmax, row_sums
+from tir_kernels.definitions.attention.softmax import HEADROOM, SLACK, WAYS, Softmax, row_sums
+from tir_kernels.definitions.attention.sparsity import BlockLists
 from tir_kernels.definitions.attention.split import even_slot, looked_up
-from tir_kernels.definitions.attention.variant import Tile, Variant
+from tir_kernels.definitions.attention.tile import Tile
+from tir_kernels.definitions.attention.variant import Variant
 from tir_kernels.definitions.attention.wide import chunked_product
 from tir_kernels.definitions.blocks import (
     Formula,
@@ -41,9 +43,11 @@ def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:
         x = Arguments(spec, config)
         batch = x.batch
         if config.split:
-            grid = blocks.tiles(*narrow(x.Out.shape[0]), batch.Hkv, count(batch.longest_L * batch.group, config.rows))
+            teams = T.truncdiv(batch.H, x.sharing) if x.lists else batch.Hkv
+            grid = blocks.tiles(*narrow(x.Out.shape[0]), teams, count(batch.longest_L * x.sharing, config.rows))
         else:
-            grid = blocks.tiles(batch.B, batch.H, count(batch.longest_L, config.rows), uneven=x.variant.triangular)
+            tiles = x.lists.tiles if x.lists else count(batch.longest_L, config.rows)
+            grid = blocks.tiles(batch.B, batch.H, tiles, uneven=x.variant.triangular)
         with grid as at:
             work = (DecodeWork if config.split else PrefillWork)(x, *at)
             peak, sums = work.initial_state()
@@ -63,10 +67,9 @@ def scan_keys(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
     with scan("keys", work.steps, peak, sums, acc) as (n, (new_peak, new_sums, new_acc)):
         keys, tile = work.step(n)
         k, to_logits = keys.load("k", x.batch.K, head_width), x.variant.on(tile)
-        logits, _ = to_logits(product("dots", View(q, width=spec.head_dim), View(k, width=spec.head_dim)))
+        logits = to_logits(product("dots", View(q, width=spec.head_dim), View(k, width=spec.head_dim))).values
         v = k if config.shares_tile(spec) else keys.load("v", x.batch.V, value_width)
-        is_float32 = spec.dtype == "float32"
-        softmax = Softmax(logits, x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=is_float32)
+        softmax = x.softmax(logits, peak, new_peak, sums, exact=spec.dtype == "float32")
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], None, last=False)
         rescaled = blocks.lazy_rescale("rescaled", acc, lambda value, i, d: rescale(i, None, value))
         p = work.operand(tile, softmax.weights(new_sums))
@@ -91,7 +94,7 @@ def scan_wide(work: "Work", peak: Buffer, sums: Buffer) -> Buffer:
         keys, tile = work.step(n)
         to_logits = x.variant.on(tile)
         dots = chunked_product("dots", q, (keys, x.batch.K), chunk, config.staged)
-        softmax = Softmax(to_logits(dots)[0], x.variant.gain, peak, new_peak, sums, headroom=x.headroom, exact=True)
+        softmax = x.softmax(to_logits(dots).values, peak, new_peak, sums, exact=True)
         p = work.operand(tile, softmax.weights(new_sums))
         so_far, last = row_sums("so_far", new_sums), n == steps - 1
         rescale = Rescale("step", config.rows, lambda i: softmax.decay[i], lambda i: so_far[i], last)
@@ -133,6 +136,13 @@ class Arguments:
         self.slots = looked_up("Slots") if config.split and spec.layout != "dense" else None
         # Of a batch that mixes prefill and decoding: sequences with fewer queries are left to the decoding kernel.
         self.fewest_L = blocks.scalar("fewest_L", "int32") if spec.packed_queries and not config.split else 0
+        self.lists = BlockLists(config.rows, config.cols, is_sorted=not config.split) if spec.is_sparse else None
+        # In decoding: the query heads that share a tile. Those with a block mask each cannot.
+        self.sharing = tirx.Select(self.lists.is_by_head, 1, batch.group) if self.lists else batch.group
+
+    def softmax(self, logits: View, peak: Buffer, new_peak: Buffer, sums: Buffer, *, exact: bool) -> Softmax:
+        gain, slack = self.variant.gain, 0.0 if self.spec.true_peaks else SLACK
+        return Softmax(logits, gain, peak, new_peak, sums, headroom=self.headroom, exact=exact, slack=slack)
 
     def kept(self, value: Expr) -> Expr:
         return value * self.dropout.gain if self.dropout else value
@@ -150,9 +160,14 @@ class Work:
         config, position = x.config, self.position
         self.x, self.band = x, x.variant.band(entry)
         self.queries = Rows(config.rows, lambda i: (position(i) < entry.L, entry.query(self.head(i), 0, position(i))))
-        begin, end = self.band.keys(position(0), T.min(position(config.rows - 1), entry.L - 1))
-        self.first = let("first", x.batch.first_key(begin, config.cols))
-        self.steps = let("steps", tirx.Select(position(0) < entry.L, count(T.max(end - self.first, 0), config.cols), 0))
+        self.line = x.lists.line(entry.number, self.head(0), position(0)) if x.lists else None
+        if self.line:  # then `first` is where this thread block starts in the line, counted in keys
+            self.first, self.steps = T.int32(0), self.line.steps
+        else:
+            begin, end = self.band.keys(position(0), T.min(position(config.rows - 1), entry.L - 1))
+            self.first = let("first", x.batch.first_key(begin, config.cols))
+            steps = count(T.max(end - self.first, 0), config.cols)
+            self.steps = let("steps", tirx.Select(position(0) < entry.L, steps, 0))
         self.stream = x.dropout.stream(self.head(0), entry.number) if x.dropout else ()
 
     def initial_state(self) -> tuple[Buffer, Buffer]:
@@ -167,8 +182,9 @@ class Work:
 
     def step(self, n: Expr) -> tuple[Rows, Tile]:
         cols = self.x.config.cols
-        left = self.first + n * cols
-        tile = Tile(self.band, self.queries, self.head, self.position, left, cols)
+        left, is_full = self.line.step(T.truncdiv(self.first, cols) + n) if self.line else (self.first + n * cols, None)
+        tile = Tile(self.band, self.queries, self.head, self.position, left, cols, is_full=is_full)
+        tile = replace(tile, has_one_head=not self.x.config.split)
         return self.band.entry.keys(self.key_head, left, cols), tile
 
     def operand(self, tile: Tile, weights: Buffer) -> View:
@@ -182,10 +198,11 @@ class PrefillWork(Work):
     """Consecutive queries of one head, with all their keys."""
 
     def __init__(self, x: Arguments, b: Expr, h: Expr, t: Expr) -> None:
-        entry, top = x.batch.entry(b), let("top", t * x.config.rows)
+        entry = x.batch.entry(b)
+        top = x.lists.start(b, h, x.lists.tiles - 1 - t) if x.lists else let("top", t * x.config.rows)
         if x.spec.packed_queries:
             entry = replace(entry, L=let("own_L", tirx.Select(x.fewest_L <= entry.L, entry.L, 0)))
-        if x.spec.has_packed_queries:  # the grid is sized for the longest sequence
+        if x.spec.has_packed_queries or x.lists:  # the grid is sized for the longest sequence, or for whole blocks
             blocks.skip_unless(top < entry.L)
         self.head, self.position = lambda i: h, lambda i: top + i
         self.key_head = let("key_head", T.truncdiv(h, x.batch.group))
@@ -196,14 +213,15 @@ class PrefillWork(Work):
 class DecodeWork(Work):
     """The query heads of one key head, position by position, with one slot's part of their keys."""
 
-    def __init__(self, x: Arguments, slot: Expr, key_head: Expr, t: Expr) -> None:
+    def __init__(self, x: Arguments, slot: Expr, team: Expr, t: Expr) -> None:
         even = even_slot(slot, narrow(x.Out.shape[0])[0], x.batch.B)
         b, part, parts = x.slots.row(slot, even) if x.slots else (let("entry", value) for value in even)
         if x.slots:
             blocks.skip_unless(parts > 0)
-        entry, group, top = x.batch.entry(b), let("group", x.batch.group), let("top", t * x.config.rows)
-        self.head = lambda i: key_head * group + T.truncmod(top + i, group)
-        self.position, self.key_head = lambda i: T.truncdiv(top + i, group), key_head
+        entry, group, top = x.batch.entry(b), let("group", x.sharing), let("top", t * x.config.rows)
+        self.head = lambda i: team * group + T.truncmod(top + i, group)
+        self.position = lambda i: T.truncdiv(top + i, group)
+        self.key_head = let("key_head", T.truncdiv(team * group, x.batch.group)) if x.lists else team
         super().__init__(x, entry)
         share = let("share", count(self.steps, T.max(parts, 1)))
         self.first = let("start", self.first + part * share * x.config.cols)

@@ -27,16 +27,26 @@ class Softmax:
     """Brings the peaks and the rows' sums up to date. `gain` turns a logit into an exponent of two.
 
     A weight is 2^(logit * gain - peak * gain), which takes one fma. But peak * gain is rounded, so a huge peak is
-    subtracted first. With `exact`, every peak is, and a step's weights are summed apart.
+    subtracted first. With `exact`, every peak is, and a step's weights are summed apart. With no `slack`, a peak is
+    the row's true maximum.
     """
 
     def __init__(
-        self, logits: View, gain: Expr, peak: Buffer, new_peak: Buffer, sums: Buffer, *, headroom: int, exact: bool
+        self,
+        logits: View,
+        gain: Expr,
+        peak: Buffer,
+        new_peak: Buffer,
+        sums: Buffer,
+        *,
+        headroom: int,
+        exact: bool,
+        slack: float,
     ) -> None:
         (rows, cols), self.gain, self.headroom, self.exact = logits.shape, gain, headroom, exact
 
         def is_passed(peak: Expr, logit: Expr) -> Expr:
-            return (peak - logit) * gain < -SLACK
+            return (peak - logit) * gain < -slack
 
         def is_huge(peak: Expr) -> Expr:
             return tirx.const(False) if exact else T.abs(peak * gain) > MODEST

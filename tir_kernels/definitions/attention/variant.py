@@ -1,7 +1,7 @@
 """What tells one kind of attention from another: a band of keys, and changes to the scores. No schedule looks at it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import tirx
 from tvm.ir import Expr
@@ -10,78 +10,13 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention import formulas
+from tir_kernels.definitions.attention.mods import Mods
 from tir_kernels.definitions.attention.rescale import LOG2_E
-from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
+from tir_kernels.definitions.attention.sequences import Batch, Entry
+from tir_kernels.definitions.attention.tile import Band, Change, Tile
 from tir_kernels.definitions.blocks import Formula, View, f32, let, scalar, sizes, tensor
 from tir_kernels.definitions.operations import ROUGH_TANH
 from tir_kernels.specs.attention import AttentionFeatures
-
-
-@dataclass(frozen=True)
-class Band:
-    """Query i sees key j where low <= j - i <= high. Causality and windows are such bands."""
-
-    entry: Entry
-    low: Expr
-    high: Expr
-
-    def keys(self, top: Expr, bottom: Expr) -> tuple[Expr, Expr]:
-        """The half-open range of keys that some query from `top` to `bottom` sees."""
-        return T.max(top + self.low, 0), T.max(T.min(bottom + self.high + 1, self.entry.S), 0)
-
-    def queries(self, left: Expr, right: Expr) -> tuple[Expr, Expr]:
-        return T.max(left - self.high, 0), T.max(T.min(right - self.low + 1, self.entry.L), 0)
-
-
-@dataclass(frozen=True)
-class Tile:
-    """The scores of some queries against `cols` keys from `left` on. Formulas take (query, key) however it is kept."""
-
-    band: Band
-    queries: Rows
-    head: Formula  # of query i
-    position: Formula  # of query i in its sequence, which does not fall as i grows
-    left: Expr
-    cols: int
-    by_key: bool = False  # kept with keys as rows
-
-    def compute(self, name: str, formula: Formula, dtype: str = "float32") -> View:
-        order = -1 if self.by_key else 1
-        shape = (self.queries.count, self.cols)[::order]
-        return View(blocks.compute(name, shape, lambda *at: formula(*at[::order]), dtype), self.by_key)
-
-    def hide(self, scores: Formula) -> View:
-        """-inf outside the band. A tile that lies wholly inside tests nothing more."""
-        low, high, S = self.band.low, self.band.high, self.band.entry.S
-        top, bottom = self.position(0), self.position(self.queries.count - 1)
-        right = self.left + self.cols - 1
-        whole = T.likely(tirx.all(bottom + low <= self.left, right <= top + high, right < S))
-
-        def logit(i: Expr, j: Expr) -> Expr:
-            """Each row of the tile sees a range of columns. Unsigned, one comparison tests both of its ends."""
-            if self.by_key:
-                key = self.left - top + j
-                column, begin, end = i, key - high, tirx.Select(j < S - self.left, key - low + 1, 0)
-            else:
-                query = self.position(i) - self.left
-                column, begin, end = j, query + low, T.min(query + high + 1, S - self.left)
-            begin = T.max(begin, 0)
-            seen = T.uint32(column - begin) < T.uint32(T.max(end, begin) - begin)
-            return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))
-
-        return self.compute("logits", logit)
-
-
-class Change:
-    """A change to the scores. Its constructor declares the arguments that it needs."""
-
-    def on(self, tile: Tile) -> Formula:
-        """Loads what the tile needs, and gives the new score as a function of (score, i, j)."""
-        raise NotImplementedError
-
-    def slope(self, changed: Expr) -> Expr | None:
-        """The new score's derivative by the old one, if that is not 1."""
-        return None
 
 
 class SoftCap(Change):
@@ -123,17 +58,27 @@ class Mask(Change):
         dtype = str(spec.mask) if self.is_additive else "uint8"
         self.mask = tensor("Mask", (*batch.rows, *sizes("mask_width")), dtype, dense_rows=not self.by_row)
 
-    def on(self, tile: Tile) -> Formula:
+    def elements(self, tile: Tile) -> Formula:
         values = None if self.by_row else tile.queries.load("mask", self.mask, tile.cols, tile.left)
 
-        def apply(score: Expr, i: Expr, j: Expr) -> Expr:
+        def element(i: Expr, j: Expr) -> Expr:
             inside, row = tile.queries.place(i)
             value = blocks.read(self.mask, inside, (*row, 0)) if values is None else values[i, j]
-            if self.is_additive:
-                return score + value.astype("float32")
-            return tirx.Select(value != T.uint8(0), score, f32("-inf"))
+            return value.astype("float32") if self.is_additive else tirx.NE(value, T.uint8(0))
 
-        return apply
+        return element
+
+    def on(self, tile: Tile) -> Formula:
+        element = self.elements(tile)
+        if self.is_additive:
+            return lambda score, i, j: score + element(i, j)
+        return lambda score, i, j: tirx.Select(element(i, j), score, f32("-inf"))
+
+
+class Logits(NamedTuple):
+    values: View
+    scores: Buffer | View  # before any change
+    slope: Formula  # the logits' derivative by the scores, leaving out that of a `score_mod`
 
 
 class Variant:
@@ -144,27 +89,34 @@ class Variant:
         self.before, self.after, self.bottom_right = (scalar(name, "int32") for name in ("before", "after", "corner"))
         self.changes: list[Change] = [SoftCap(spec.dtype)] if spec.softcap else []
         self.changes += [Bias(spec.formula, batch, self.bottom_right)] if spec.formula else []
-        self.changes += [Mask(spec, batch)] if spec.mask else []
+        self.mods = Mods(spec)
+        self.changes += [self.mods] if spec.score_mod else []
+        # Under a block mask, a boolean mask is applied only in the blocks that are not full, as a `mask_mod` is.
+        self.partial_mask = Mask(spec, batch) if spec.mask == "bool" and spec.is_sparse else None
+        self.changes += [Mask(spec, batch)] if spec.mask and not self.partial_mask else []
         self.scaled = spec.scales_scores
         self.unit = f32(1) if self.scaled else self.scale
         self.gain = self.unit * LOG2_E
-        self.triangular = self.after < batch.longest_S  # as under a causal mask: later queries see more keys
+        # As under a causal mask: later queries see more keys. A block mask's rows are sorted to look so.
+        self.triangular = tirx.const(True) if spec.is_sparse else self.after < batch.longest_S
 
     def band(self, entry: Entry) -> Band:
         diagonal = (entry.S - entry.L) * self.bottom_right
         return Band(entry, let("low", diagonal - self.before), let("high", diagonal + self.after))
 
-    def on(self, tile: Tile) -> Callable[[Buffer | View], tuple[View, Formula]]:
-        """Loads what the tile needs. The function that it gives turns q . k into logits, and gives their slope."""
+    def on(self, tile: Tile) -> Callable[[Buffer | View], Logits]:
+        """Loads what the tile needs. The function that it gives turns q . k into logits."""
         changes = [change.on(tile) for change in self.changes]
+        visible = self.partial_mask.elements(tile) if self.partial_mask else self.mods.visible(tile)
 
-        def logits(dots: Buffer | View) -> tuple[View, Formula]:
+        def logits(dots: Buffer | View) -> Logits:
             scores: list[Buffer | View] = [dots]
             if self.scaled:
                 scores = [tile.compute("scores", lambda i, j: dots[i, j] * self.scale)]
             for n, formula in enumerate(changes):
                 scores.append(tile.compute(f"changed{n}", lambda i, j, f=formula: f(scores[-1][i, j], i, j)))
-            return tile.hide(lambda i, j: scores[-1][i, j]), lambda i, j: self.slope([s[i, j] for s in scores[1:]])
+            hidden = tile.hide(lambda i, j: scores[-1][i, j], visible, padding_too=self.mods.score is not None)
+            return Logits(hidden, scores[0], lambda i, j: self.slope([s[i, j] for s in scores[1:]]))
 
         return logits
 

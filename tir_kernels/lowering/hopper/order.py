@@ -1,12 +1,14 @@
 """The order in which a scan's statements start, so that products run beside the work on other registers."""
 
+from tvm import tirx
+from tvm.ir import Expr
 from tvm.script import tirx as T
 from tvm.tirx import For, ForKind, Stmt
 
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.program import is_load, reads, writes
-from tir_kernels.lowering.ir import mark, rebuilt, rewrite_marked, sequence, statements, substitute
+from tir_kernels.lowering.ir import lets_for, mark, rebound, rebuilt, rewrite_marked, sequence, statements, substitute
 
 PEELED = "tk.peeled"  # this scan runs once or not at all
 STEADY = "tk.steady"  # this scan's first iteration has been peeled
@@ -55,10 +57,13 @@ def peel(scan: For) -> Stmt:
         if lags[n] and any(conflict(stmt, other) and not lag for other, lag in zip(program[n:], lags[n:], strict=True)):
             raise ValueError(f"{writes(stmt).pop().name} cannot lag: its own step needs it")
 
-    def at(stmts: list[Stmt], index: object) -> list[Stmt]:
-        return [substitute(stmt, {step: index}) for stmt in stmts]
+    def at(stmts: list[Stmt], index: Expr | int) -> list[Stmt]:
+        """Each copy binds for itself what it needs, such as where a step's tiles are."""
+        work = [stmt for stmt in stmts if not isinstance(stmt, tirx.Bind)]
+        lets, values = rebound(lets_for(work, program), {step: index})
+        return [*lets, *(substitute(stmt, values) for stmt in work)]
 
-    body, annotations = ordered([*late, *at(early, step + 1)]), {**scan.annotations, STEADY: 1}
+    body, annotations = ordered([*at(late, step), *at(early, step + 1)]), {**scan.annotations, STEADY: 1}
     steady = For(step, 0, scan.extent - 1, ForKind.SERIAL, body, None, annotations)
     whole = sequence([ordered(at(early, 0)), steady, *at(late, scan.extent - 1)])
     return For(T.int32(), 0, T.min(scan.extent, 1), ForKind.SERIAL, whole, None, {SCAN: 1, PEELED: 1})

@@ -12,6 +12,7 @@ from tir_kernels.kinds import attention_backward as kind
 from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops.attention.batching import as_one_batch
 from tir_kernels.ops.attention.problem import SCHEMA, Problem, empty_like_heads
+from tir_kernels.ops.attention.programs import Program, program_of_mask
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import in_vectors, zero
 from tir_kernels.runtime.plans import logged
@@ -77,7 +78,9 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
     names = "".join(name for name, wants in zip("qkv", wanted, strict=False) if wants)
     kernels, by_name = Kernels(problem, out, stats, grad_out, grad_lse), dict(zip("qkv", grads, strict=False))
     if not empty:
-        if names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU:
+        at_once = names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU
+        kernels.program = program_of_mask(problem, wanted.query and not at_once, wanted.key or wanted.value)
+        if at_once:
             kernels.all_gradients(by_name)
         else:
             kernels.one_side_at_a_time(by_name, names)
@@ -103,6 +106,8 @@ def write_sum(target: Tensor, terms: Tensor) -> None:
 class Kernels:
     """Making one launches the kernel that finds each query's statistics, which all the others read."""
 
+    program = Program()
+
     def __init__(self, problem: Problem, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> None:
         self.problem, self.features, self.device = problem, problem.features(), out.device
         self.facts = runtime.scratch(stats.new_empty((*out.shape[:3], ROW_FACTS)))
@@ -119,8 +124,12 @@ class Kernels:
     def inputs(self) -> dict[str, Any]:
         return self.problem.arguments() | {"dOut": self.grad_out, "Facts": self.facts}
 
-    def select(self, gradients: str) -> runtime.Launcher:
-        return runtime.select(backward_spec(*self.features, gradients), self.problem.sizes, self.device)
+    def extras(self, gradients: str) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Further fields of the spec for these gradients, and further arguments of its kernel."""
+        return self.program.features(), {}
+
+    def select(self, gradients: str, **fields: Any) -> runtime.Launcher:
+        return runtime.select(backward_spec(*self.features, gradients, **fields), self.problem.sizes, self.device)
 
     def all_gradients(self, grads: dict[str, Tensor]) -> None:
         """By the fastest kernels. Their thread blocks may add to dq in an order that varies from run to run."""
@@ -134,14 +143,17 @@ class Kernels:
 
     def gradients(self, grads: dict[str, Tensor]) -> None:
         """One kernel writes them, or adds to float32 sums from which a small kernel then finishes each."""
-        launcher = self.select("".join(grads))
+        names = "".join(grads)
+        fields, extras = self.extras(names)
+        launcher = self.select(names, **fields)
+        extras |= self.program.arguments(launcher.config, self.problem, holds_keys=names != "q")
         spec: Any = launcher.kernel.spec
         summed = list(grads) if launcher.config.split else ["q"] if spec.adds_dq else []
         sums = {
             name: self.zeros_in_tiles(grads[name], spec.value_dim if name == "v" else spec.head_dim) for name in summed
         }
         direct = {f"d{name.upper()}": grad for name, grad in grads.items() if name not in sums}
-        launcher(**self.inputs, **direct, **{f"{name.upper()}Sums": each for name, each in sums.items()})
+        launcher(**self.inputs, **extras, **direct, **{f"{name.upper()}Sums": each for name, each in sums.items()})
         for name, each in sums.items():
             factor = self.inputs.get("keep_gain", 1.0) if name == "v" else self.problem.scale
             runtime.select(QueryGradient(spec.dtype), (), self.device)(Sums=each, scale=factor, dQ=grads[name])

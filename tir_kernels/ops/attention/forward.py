@@ -36,8 +36,9 @@ def compute(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def fill_results(
-    problem: Problem, results: Results, query_offsets: Tensor | None = None
+    problem: Problem, results: Results, query_offsets: Tensor | None = None, **programmed: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """`programmed` are further arguments of `launch`."""
     out, lse, stats = map(runtime.scratch, results)
     offsets = problem.first if problem.layout == "varlen" else query_offsets
     is_empty = problem.is_empty
@@ -46,7 +47,7 @@ def fill_results(
         zero(stats)
         fill(lse, -math.inf)
     if not is_empty and out.numel():
-        launch(problem, results, query_offsets)
+        launch(problem, results, query_offsets, **programmed)
     elif problem.sinks is not None:
         write_sinks_alone(lse, problem.sinks, offsets)
     return out, lse, stats

@@ -9,6 +9,7 @@ from torch import Tensor
 from tir_kernels import runtime
 from tir_kernels.kinds import attention as kind
 from tir_kernels.ops.attention.problem import Problem
+from tir_kernels.ops.attention.programs import Program, program_of_mask
 from tir_kernels.specs import Attention, DivideKeys, Merge
 from tir_kernels.specs.attention import TABLE_COLUMNS
 
@@ -21,14 +22,22 @@ class Results(NamedTuple):
     stats: Tensor
 
 
-def launch(problem: Problem, results: Results, query_offsets: Tensor | None = None) -> None:
+def launch(
+    problem: Problem,
+    results: Results,
+    query_offsets: Tensor | None = None,
+    program: Program | None = None,
+    true_peaks: bool = False,
+) -> None:
     """`query_offsets` say where each sequence's queries lie, for a cache whose sequences differ in their number."""
     is_packed, shared_values = query_offsets is not None, problem.has_shared_values
-    spec = attention_spec(*problem.features(), problem.sinks is not None, shared_values, is_packed)
+    program, has_sinks = program or program_of_mask(problem), problem.sinks is not None
+    spec = attention_spec(*problem.features(), has_sinks, shared_values, is_packed, true_peaks, **program.features())
     inputs = problem.arguments(shared_values)
     if is_packed:
         inputs |= {"QOffsets": query_offsets, "longest_L": problem.longest_query}
     launcher = runtime.select(spec, problem.sizes, results.out.device)
+    inputs |= program.arguments(launcher.config, problem, is_sorted=not launcher.config.split)
     if launcher.config.split:
         decode(launcher, problem, inputs, results)
         return

@@ -109,6 +109,16 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31, (2,), dtype=torch.int32, device=device)
 
 
+def positive_scale(query: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """The kernels take the maximum before they scale, and need a positive float32. Any other goes into the query."""
+    if scale is None:
+        return query, query.shape[-1] ** -0.5
+    checks.finite("scale", scale)
+    if scale < 1e-30:
+        query, scale = (-query, -scale) if scale < -1e-30 else (query * scale, 1.0)
+    return query, float(scale)
+
+
 def attend(
     query: Tensor,
     key: Tensor,
@@ -121,12 +131,7 @@ def attend(
     """The output and the LSE, for checked tensors of four dimensions."""
     causal, window, softcap, sinks, dropout_p, scale, formula, head_values = options
     (before, after, bottom_right), seed = band(causal, window), None
-    if scale is None:
-        scale = query.shape[-1] ** -0.5
-    else:
-        checks.finite("scale", scale)
-        if scale < 1e-30:  # the kernels take the maximum before they scale, and need a positive float32
-            query, scale = (-query, -scale) if scale < -1e-30 else (query * scale, 1.0)
+    query, scale = positive_scale(query, scale)
     if softcap is not None:
         checks.finite("softcap", softcap)
         if softcap < 1e-30:
@@ -147,7 +152,7 @@ def attend(
     layout = layout or Layout(None, None, "dense", query.shape[2], key.shape[2])
     softcap, keep_stats = float(softcap or 0), needs_gradient(query, key, value, mask, sinks)
     tensors = query, key, value, mask, sinks, seed, head_values
-    problem = *tensors, *layout, float(scale), before, after, bottom_right, softcap, float(dropout_p), formula
+    problem = *tensors, *layout, scale, before, after, bottom_right, softcap, float(dropout_p), formula
     if query_offsets is not None:
         return packed_cache_attention(*problem, query_offsets)
     out, lse, _ = attention(*problem, keep_stats)

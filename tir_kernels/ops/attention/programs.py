@@ -1,0 +1,112 @@
+"""What a problem may have beside its options: a user's formulas and a block mask, as the kernels want them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tir_kernels import runtime
+from tir_kernels.kinds.block_sparse import DENSE_BLOCK, DENSE_MASK, SORT
+from tir_kernels.kinds.fitting import cover
+from tir_kernels.ops.attention.problem import Problem
+from tir_kernels.ops.tracer import kernel_arguments
+from tir_kernels.ops.tracer.arguments import integer_inverse
+from tir_kernels.specs import ClassifyBlocks
+from tir_kernels.specs.attention import BLOCK_UNITS
+from tir_kernels.specs.expression import SMALL
+
+# When it pays to find a dense mask's empty and full blocks. An element of the mask costs the scan about half of what a
+# score costs attention, so many heads must share it, and attention must be long beside four more launches.
+FEWEST_SHARERS, FEWEST_SCORES, SHORTEST = 8, 2**28, 4 * DENSE_BLOCK
+
+
+class Lists(NamedTuple):
+    """A block mask along one of its sides. Counts are [B, H, lines], and indices [B, H, lines, entries]."""
+
+    partial_counts: Any
+    partial_indices: Any
+    full_counts: Any
+    full_indices: Any
+
+
+class Program(NamedTuple):
+    """The formulas are expressions' texts, and their captured values are by slot."""
+
+    score_mod: str | None = None
+    mask_mod: str | None = None
+    tensors: Sequence[Any] = ()
+    numbers: Sequence[Any] = ()
+    block: Sequence[int] = ()  # the queries and keys of a block. Empty for no block mask.
+    by_queries: Lists | None = None  # for each block of queries, the blocks of keys
+    by_keys: Lists | None = None
+
+    def features(self) -> dict[str, Any]:
+        """The fields of `AttentionFeatures` that `Problem.features` leaves out."""
+        units = (max(unit for unit in BLOCK_UNITS if size % unit == 0) for size in self.block)
+        sides = dict(zip(("query_unit", "key_unit"), units, strict=False))
+        return {"score_mod": self.score_mod, "mask_mod": self.mask_mod, **sides}
+
+    def arguments(self, config: Any, problem: Problem, holds_keys: bool = False, is_sorted: bool = True) -> dict:
+        """What a kernel of this config takes. It launches the kernel that sorts the lines."""
+        named = kernel_arguments((self.score_mod, self.mask_mod), self.tensors, self.numbers)
+        lists, way = (self.by_keys, -1) if holds_keys else (self.by_queries, 1)
+        if lists is None:
+            return named
+        (held, scanned), (held_block, scanned_block) = problem.sizes[3:][::way], self.block[::way]
+        steps = cover(min(scanned_block, scanned), config.cols)
+        has_full = lists.full_counts is not None
+        full_counts, full_indices = lists[2:] if has_full else lists[:2]
+        named |= {"PartialCounts": lists.partial_counts, "PartialIndices": lists.partial_indices}
+        named |= {"FullCounts": full_counts, "FullIndices": full_indices, "has_full": int(has_full)}
+        named |= {"tiles_per_block": cover(min(held_block, held), config.rows), "block_steps": steps}
+        named |= {"scanned_blocks": cover(scanned, scanned_block), **integer_inverse("block_steps", steps)}
+        if is_sorted:
+            lines = cover(held, held_block)
+            _, order = sort(*(counts[:, :, None, :lines] for counts in (lists.partial_counts, full_counts)))
+            named |= {"Order": order[:, :, 0], "held_tiles": lines * named["tiles_per_block"]}
+        return named
+
+
+def sort(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """Along the last of four dimensions: the sum of `first`, and the stable descending order of both added."""
+    totals, order = (runtime.scratch(first.new_empty(shape)) for shape in (first.shape[:3], first.shape))
+    runtime.select(SORT, (), first.device)(First=first, Second=second, Order=order, Totals=totals)
+    return totals, order
+
+
+def allocate_kinds(like: Tensor, sizes: Sequence[int], block: Sequence[int]) -> tuple[Tensor, Tensor]:
+    (B, H, L, S), (height, width) = sizes, block
+    shape = B, H, (L + height - 1) // height, (S + width - 1) // width
+    return like.new_empty(shape, dtype=torch.int32), like.new_empty(shape, dtype=torch.int32)
+
+
+def classify(like: Tensor, program: Program, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """For B, H, L and S: 1 or 0 for each block, which say whether it is partial, and whether it is full."""
+    partial, full = map(runtime.scratch, allocate_kinds(like, sizes, program.block))
+    if partial.numel():
+        named = kernel_arguments([program.mask_mod], program.tensors, program.numbers)
+        named |= {"L": sizes[2], "S": sizes[3], "query_block": program.block[0], "key_block": program.block[1]}
+        spec = ClassifyBlocks("float32", mask_mod=program.mask_mod)
+        runtime.select(spec, (), like.device)(Partial=partial, Full=full, **named)
+    return partial, full
+
+
+def program_of_mask(problem: Problem, for_queries: bool = True, for_keys: bool = False) -> Program:
+    """The lists of a dense boolean mask's blocks, if finding them pays for itself."""
+    mask, (B, H, _, L, S) = problem.mask, problem.sizes
+    if mask is None or mask.dtype != torch.bool or problem.layout != "dense" or problem.mask_by_row:
+        return Program()
+    own = [size if stride else 1 for size, stride in zip(mask.shape[:2], mask.stride(), strict=False)]
+    if FEWEST_SHARERS * math.prod(own) > B * H or FEWEST_SCORES > B * H * L * S or min(L, S) < SHORTEST:
+        return Program()
+    diagonal, block = (S - L) * problem.bottom_right, (DENSE_BLOCK, DENSE_BLOCK)
+    band = max(diagonal - problem.before, -SMALL), min(diagonal + problem.after, SMALL)
+    kinds = classify(mask, Program(None, DENSE_MASK.mask_mod, [mask], band, block), (*own, L, S))
+
+    def lists(kinds: Sequence[Tensor]) -> Lists:
+        return Lists(*(part for kind in kinds for part in sort(kind, kind)))
+
+    by_queries = lists(kinds) if for_queries else None
+    return Program(block=block, by_queries=by_queries, by_keys=lists([x.mT for x in kinds]) if for_keys else None)
