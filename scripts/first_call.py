@@ -13,7 +13,7 @@ import time
 import torch
 
 PEER = "flex_attention"
-OPERATORS = ("linear", "attention")
+OPERATORS = ("linear", "attention", "a new formula")
 CACHES = ("TIR_KERNELS_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
@@ -30,7 +30,10 @@ def first_call(name: str) -> float:
     else:
         import tir_kernels as tk
 
-        result = tk.linear(matrix, matrix) if name == "linear" else tk.attention(heads, heads, heads)
+        if name == "a new formula":
+            result = tk.flex_attention(heads, heads, heads, lambda score, b, h, i, j: score + matrix[h, 0] * (j - i))
+        else:
+            result = tk.linear(matrix, matrix) if name == "linear" else tk.attention(heads, heads, heads)
     result.flatten()[0].item()
     return time.perf_counter() - start
 

@@ -20,6 +20,7 @@ from tir_kernels.bench.cases import (
     RepackCase,
     TrainingStepCase,
 )
+from tir_kernels.bench.cases.flex import BLOCK_MASK, FIXED_TABLE, FlexCase
 from tir_kernels.bench.runner import measure
 from tir_kernels.bench.suites import SUITES
 
@@ -70,6 +71,20 @@ def test_wrong_operator_gets_no_ratio(device, monkeypatch, case, operator):
     result, _ = measure(case, timer(device), device)
     assert "times the tolerance" in result.failure
     assert result.ratios == {}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case",
+    [
+        FlexCase("documents", peer=BLOCK_MASK, dense=True, shape=(1, 2, 200, 64), dtype=torch.float16),
+        FlexCase("relative", True, FIXED_TABLE, learnt=True, shape=(1, 2, 200, 64), dtype=torch.float16),
+    ],
+    ids=label,
+)
+def test_programmable_case_passes_its_check_and_is_timed(device, case):
+    result, _ = measure(case, timer(device), device)
+    assert (result.failure, result.refusals) == (None, {})
 
 
 def test_training_step_says_that_it_needs_timm(device, monkeypatch):

@@ -14,6 +14,7 @@ from tir_kernels.compiler.link import link_cpu
 from tir_kernels.compiler.parameters import with_parameters
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.expressions import Captured, Function, convert
+from tir_kernels.lowering.variables import in_memory
 from tir_kernels.ops.tracer import Captures, kernel_arguments, trace
 from tir_kernels.runtime.launchers import load_module
 from tir_kernels.specs.expression import MATHEMATICS, parse
@@ -67,7 +68,7 @@ def in_one_kernel(formulas, inputs, bounds):
     kernel = builder.get()
     with TemporaryDirectory() as folder:
         code, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        tirx.build(tvm.IRModule({"main": kernel}), target="llvm").write_to_file(str(code))
+        tirx.build(tvm.IRModule({"main": in_memory(kernel)}), target="llvm").write_to_file(str(code))
         library.write_bytes(link_cpu(with_parameters(code.read_bytes(), [each.name for each in kernel.params])))
         module = load_module(library)
     module.function(*map(named.get, module.parameters))

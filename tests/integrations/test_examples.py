@@ -48,3 +48,11 @@ def test_alibi(capsys):
     _, output = run("alibi", capsys)
     errors = [float(line.split()[-1]) for line in output.splitlines()]
     assert len(errors) == 2 and max(errors) < 1e-2  # a few of float16's steps, for values up to 4
+
+
+@pytest.mark.exhaustive
+def test_flex_variants(capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["flex_variants.py", "documents", "relative"])
+    _, output = run("flex_variants", capsys)
+    differences = [float(each) for each in re.findall(r"difference is (\S+)", output)]
+    assert len(differences) == 2 and max(differences) < 1e-2 and "++" in output

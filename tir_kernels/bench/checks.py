@@ -61,6 +61,20 @@ def kvcache_attention(randn: Draw) -> Errors:
     return errors(ours, reference.kvcache_attention, query, keys, values, lengths, block_table=table)
 
 
+def flex_attention(randn: Draw) -> Errors:
+    inputs, slopes = leaves(randn, (2, 4, 141, 64), (2, 2, 300, 64), (2, 2, 300, 64)), randn(4).float() / 100
+
+    def alibi(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return score + slopes[h] * (j - i)
+
+    def prefix(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (j < 130) | (i >= j)
+
+    mask = tk.create_block_mask(prefix, None, None, 141, 300, slopes.device)
+    ours = partial(tk.flex_attention, score_mod=alibi, block_mask=mask, enable_gqa=True, return_lse=True)
+    return errors(ours, partial(reference.flex_attention, score_mod=alibi, mask_mod=prefix), *inputs)
+
+
 def merge_attention(randn: Draw) -> Errors:
     outputs, lses = randn(3, 2, 4, 37, 64), randn(3, 2, 4, 37).float()
     return errors(lambda *parts: tk.merge_attention(*map(list, parts)), reference.merge_attention, outputs, lses)
@@ -84,6 +98,7 @@ CHECKS: dict[str, Callable[[Draw], Errors]] = {
         attention,
         varlen_attention,
         kvcache_attention,
+        flex_attention,
         merge_attention,
         quantized_linear,
     )

@@ -21,6 +21,7 @@ from tir_kernels.bench.cases import (
     TrainingStepCase,
     WeightFormat,
 )
+from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
 from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
 
@@ -150,6 +151,9 @@ SUITES = {
         {"16 heads": [latent(heads=16)], "more rows": [latent(heads=16, new_tokens=4), latent(heads=128)]},
     ),
     "paged-prefill": whole("a chunk of a prompt over pages", [PagedCase((8192,) * 4, 1024, peer=CONTIGUOUS)]),
+    "flex": grouped("programmable attention against compiled FlexAttention", AGAINST_FLEX),
+    "flex-own": grouped("programmable attention against our other paths", AGAINST_OURS),
+    "flex-host": whole("the host's time for a small programmable call", SMALL_CALLS, meters.HOST_TIME),
     "attention-sweep": sweep(),
     "quantized": quantized(
         "4 bits in groups of 128",

@@ -19,7 +19,6 @@ from tir_kernels.definitions.operations import LOGIC, ON_INTEGERS, ON_REALS, ROU
 from tir_kernels.specs.expression import (
     COMPARISONS,
     CONSTANT,
-    DIVISIONS,
     INPUT,
     INTEGERS,
     NUMBER,
@@ -31,7 +30,6 @@ from tir_kernels.specs.expression import (
 )
 from tir_kernels.specs.kernel import HALVES
 
-DEEPEST = 5  # operations, one upon another, that TVM's simplifier is shown: see `operations.unsimplified`
 Inputs = Sequence[Expr | None]  # by slot. One that is not needed may be None.
 Bounds = tuple[int, int]  # the least and the greatest value
 # Operations whose extremes are at the corners of their operands' ranges.
@@ -179,7 +177,7 @@ class Function:
 
     def bound(self, place: int, inputs: Inputs, known: Mapping[int, Expr] | None = None) -> Expr:
         """As `value`, but worked out by statements that are added here, so that it may be used any number of times."""
-        return let(self.nodes[place].operation, self.worked_out(place, inputs, known, let))
+        return let(self.nodes[place].operation, operations.unsimplified(self.worked_out(place, inputs, known, let)))
 
     def worked_out(
         self, place: int, inputs: Inputs, known: Mapping[int, Expr] | None, name: Callable[[str, Expr], Expr]
@@ -188,26 +186,16 @@ class Function:
         for each in reversed(range(place + 1)):
             if each in needed and each not in values:
                 needed.update(self.nodes[each].operands)
-        depths: dict[int, int] = {}  # of the operations that TVM can see into
         for each in sorted(needed - set(values)):
             node = self.nodes[each]
             if node.operation == INPUT:
                 values[each] = convert(tirx.convert(inputs[node.slot]), self.kept_as(each))
             else:
                 values[each] = self.apply(each, [values[operand] for operand in node.operands])
-            if each != place and not isinstance(values[each], Var | tirx.IntImm | tirx.FloatImm):
-                depths[each] = self.weight(each) + max((depths.get(n, 0) for n in node.operands), default=0)
-                if depths[each] >= DEEPEST and self.kept_as(each) not in HALVES:
-                    values[each], depths[each] = operations.unsimplified(values[each]), 0
-                values[each] = name(node.operation, values[each])
+            is_plain = isinstance(values[each], Var | tirx.IntImm | tirx.FloatImm) or node.dtype in HALVES
+            if each != place and not is_plain:
+                values[each] = name(node.operation, operations.unsimplified(values[each]))
         return values[place]
-
-    def weight(self, place: int) -> int:
-        """What a node adds to the depth. A division of integers is many operations, and TVM ignores that casts wrap."""
-        node = self.nodes[place]
-        is_division = node.dtype in INTEGERS and node.operation in (*DIVISIONS, "fmod", "pow")
-        is_narrowing = node.dtype in ("uint8", "int8", "int16") and node.operation != READ
-        return DEEPEST if is_division or is_narrowing else int(node.operation not in (INPUT, NUMBER, "cast"))
 
     def element(self, place: int, indices: Sequence[Expr]) -> list[Expr]:
         """Where a READ reads, given the values of its operands. That is always inside its tensor."""

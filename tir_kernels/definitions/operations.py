@@ -33,7 +33,8 @@ def like(value: Expr, constant: float) -> Expr:
 def unsimplified(value: Expr) -> Expr:
     """The same value, which TVM cannot see into.
 
-    Its simplifier writes each variable out in full, and takes minutes over a few nested divisions with their selects.
+    Its simplifier writes each variable out in full, and takes minutes over a few nested selects. It also assumes that
+    no integer wraps, and fails on some floats. The lowering takes the call away again.
     """
     if dtype_of(value) == "bool":
         return tirx.NE(unsimplified(value.astype("int32")), 0)
@@ -43,7 +44,7 @@ def unsimplified(value: Expr) -> Expr:
 def named(value: Expr, use: Callable[[Expr], Expr]) -> Expr:
     """use(value), with the value worked out once."""
     variable = Var("part", dtype_of(value))
-    return tirx.Let(variable, value, use(variable))
+    return tirx.Let(variable, unsimplified(value), use(variable))
 
 
 def library(name: str, *operands: Expr) -> Expr:

@@ -32,6 +32,8 @@ def with_formulas(usual: Configs, fit: Callable[[Any, Any, Card], Any]) -> Confi
         found = usual(replace(spec, softcap=spec.softcap or spec.score_mod is not None), card)  # it needs registers too
         if not spec.is_sparse:
             return found
+        if spec.mask and spec.config_type is AttentionConfig:  # a dense mask has lists only for a long prefill
+            found = dict(list(found.items())[:1])
         # A tile of 192 rows would straddle two blocks.
         return {name: fit(config, spec, card) for name, config in found.items() if config.rows <= BLOCK_UNITS[-1]}
 

@@ -50,6 +50,10 @@ def widening(product: tirx.Mul) -> Expr:
     return T.cuda.func_call("wide_product", *operands, source_code=WIDE_PRODUCT, return_type="uint64")
 
 
+def is_unsimplified(call: Call) -> bool:
+    return is_call(call, "call_extern") and call.args[0].value.startswith(UNSIMPLIFIED)
+
+
 def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
     def choose(call: Call) -> Expr:
         if is_call(call, "exp2"):
@@ -60,7 +64,8 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
             return tirx.call_pure_extern("float32", "__tanhf", call.args[1])
         if is_extern(call, ROUGH_DIVIDE):
             return tirx.call_pure_extern("float32", "__fdividef", *call.args[1:])
-        if is_call(call, "call_extern") and (name := call.args[0].value).startswith(UNSIMPLIFIED):
+        if is_unsimplified(call):
+            name = call.args[0].value
             source = f"template <class T> __forceinline__ __device__ T {name}(T value) {{ return value; }}\n"
             return T.cuda.func_call(name, call.args[1], source_code=source, return_type=str(call.ty.dtype))
         if is_call(call, "log"):  # TVM's choice, __logf, is not accurate near 1

@@ -5,17 +5,19 @@ with a few selects that takes minutes. A value in memory is opaque to it, and LL
 """
 
 from tvm import tirx
-from tvm.ir import Expr, Var
+from tvm.ir import Call, Expr, Var
 from tvm.tirx import Bind, BufferStore, For, Let, PrimFunc, Stmt
 
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.intrinsics.warp import LOCAL
+from tir_kernels.lowering.instructions import is_unsimplified
 from tir_kernels.lowering.ir import find, mark, rewrite, sequence, substitute
 
 
 def in_memory(func: PrimFunc) -> PrimFunc:
     """A formula reads only inside its tensors, so it may be worked out ahead of the condition that it stood under."""
-    if not find(func.body, Let) and not any(mark(loop, SCAN) and find(loop, Bind) for loop in find(func.body, For)):
+    in_scans = any(mark(loop, SCAN) and find(loop, Bind) for loop in find(func.body, For))
+    if not in_scans and not any(map(is_unsimplified, find(func.body, Call))):
         return func
     named = dict.fromkeys(let.var for let in find(func.body, (Let, Bind)))
     cells = {var: tirx.decl_buffer([1], str(var.ty.dtype), var.name, scope=LOCAL, layout=None) for var in named}
@@ -42,5 +44,6 @@ def in_memory(func: PrimFunc) -> PrimFunc:
         last = written(stmt.var, stmt.value) if isinstance(stmt, Bind) else [stmt]
         return sequence([*(part for parts in done.values() for part in parts), *last])
 
-    body = rewrite(func.body, (Bind, BufferStore), lower)
+    body = rewrite(func.body, Call, lambda call: call.args[1] if is_unsimplified(call) else call)
+    body = rewrite(body, (Bind, BufferStore), lower)
     return func.with_body(substitute(body, {var: cell[0] for var, cell in cells.items()}))

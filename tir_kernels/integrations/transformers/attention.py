@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tir_kernels.integrations.transformers.block_masks import attend_blocks
 from tir_kernels.integrations.transformers.families import follows_sdpa
 from tir_kernels.integrations.transformers.masks import Packing, Pattern, pattern_of
 from tir_kernels.integrations.transformers.paged import STEP, attend_step
@@ -56,6 +57,10 @@ def attention_forward(
                 "to have keys of its own in the cache, and no mask, position bias or dropout"
             )
         return attend_step(others[STEP], query, key, value, softcap=softcap, sinks=sinks, scale=scaling), None
+
+    if attention_mask is not None and not isinstance(attention_mask, Tensor):
+        changes: dict[str, Any] = {"softcap": softcap, "sinks": sinks, "bias": position_bias, "dropout": dropout}
+        return attend_blocks(query, key, value, attention_mask, scale=scaling, **changes), None
 
     mask, packing = attention_mask, packing_of(others)
     unrestricted = mask is None and packing is None and position_bias is None and not sliding_window
