@@ -13,6 +13,7 @@ import pytest
 import torch
 
 import tir_kernels as tk
+from tests.ops.flex import documents, masking, scoring
 from tests.ops.inputs import F16, F32, integers
 from tests.ops.marks import cpu_only, gpu_only
 from tir_kernels import runtime
@@ -115,6 +116,23 @@ def attention(rng, device):
     )
 
 
+def flex_attention(rng, device):
+    (B, H, L, S), Hkv = (size(rng, usual) for usual in (2, 2, 9, 37)), 1
+    shapes = (B, H, L, 40), (B, Hkv, S, 40), (B, Hkv, S, 40)
+    inputs = [
+        *(small(device, *shape) for shape in shapes),
+        small(device, dtype=F32),
+        small(device, 2 + H, 5, dtype=F32),
+    ]
+    mask_mod = masking(documents(device, B + 1, H + 1, L + S + 1, 5), prefix=2)
+    mask = tk.create_block_mask(mask_mod, B, H, L, S, device)
+    return (
+        lambda q, k, v, *x: tk.flex_attention(q, k, v, scoring(*x), mask, enable_gqa=True, return_lse=True),
+        lambda q, k, v, *x: reference.flex_attention(q, k, v, scoring(*x), mask_mod),
+        inputs,
+    )
+
+
 def sdpa(rng, device):
     q, k, v, _ = dense_inputs(rng, device)
     inputs = [rng.choice([q, q[None]]), *rng.choice([(k, v), (k[:1], v[:1])])]
@@ -161,7 +179,7 @@ def merge_attention(rng, device):
 
 
 PRODUCTS = [matmul, linear, addmm, quantized_linear]
-OPERATORS = [*PRODUCTS, attention, sdpa, varlen_attention, kvcache_attention, merge_attention]
+OPERATORS = [*PRODUCTS, attention, sdpa, varlen_attention, kvcache_attention, merge_attention, flex_attention]
 
 
 def outputs_and_gradients(function, inputs, upstream):

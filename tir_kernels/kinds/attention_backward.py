@@ -73,6 +73,7 @@ def is_split_up(spec: AttentionBackward) -> bool:
     Tiles of 64 keys would hold all three, but pass P and dS through shared memory. Two kernels are faster.
     """
     is_plain = spec.dtype != "float32" and not (spec.mask or spec.softcap or spec.dropout or spec.formula)
+    is_plain = is_plain and not (spec.score_mod or spec.is_sparse)
     return is_plain and spec.head_dim == 192 and spec.value_dim in (128, 192)
 
 

@@ -193,7 +193,8 @@ class AttentionBackward(AttentionFeatures):
     config_type = BackwardConfig
 
     gradients: str = one_of(("q", "k", "v", "kv", "qk", "qkv", "mask"), "qkv")
-    learnt: int = 0  # a bit for the slot of each tensor that the score_mod reads and that needs a gradient
+    # A bit for the slot of each tensor that the score_mod reads and that needs a gradient. It is found beside dk.
+    learnt: int = 0
 
     @property
     def learnt_slots(self) -> tuple[int, ...]:
@@ -211,7 +212,7 @@ class AttentionBackward(AttentionFeatures):
         if self.score_mod or self.learnt:
             expression = parse(self.score_mod or "float32 constant[0.0]; return 0")
             reads = [at for at in expression.places(READ) if expression.nodes[at].slot in self.learnt_slots]
-            if len(expression.outputs) != 2 + len(reads) or (self.learnt and "k" not in self.gradients):
+            if len(expression.outputs) != 2 + len(reads):
                 raise ValueError("score_mod must give its derivatives by the score and by each read that is learnt")
 
 
@@ -249,11 +250,7 @@ class ClassifyBlocks(Spec):
     operator = "classify_blocks"
     config_type = RowsConfig
 
-    mask_mod: str | None = expression_field()
-
-    def check(self) -> None:
-        if self.mask_mod is None:
-            raise ValueError("ClassifyBlocks needs mask_mod")
+    mask_mod: str | None = expression_field()  # None hides nothing
 
 
 @dataclass(frozen=True)

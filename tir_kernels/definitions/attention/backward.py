@@ -196,7 +196,7 @@ class Arguments:
         self.Facts = tensor("Facts", (*batch.rows, ROW_FACTS), "float32")
         self.inputs = {"q": batch.Q, "k": batch.K, "v": batch.V, "o": dOut}
         self.lists = BlockLists(config.rows, config.cols) if spec.is_sparse else None
-        self.learnt = Learnt(self.variant.mods, spec.learnt_slots, config.warp_cols)
+        self.learnt = Learnt(self.variant.mods, spec.learnt_slots if "k" in spec.gradients else (), config.warp_cols)
 
     def held_tiles(self, length: Expr) -> Expr:
         return self.lists.tiles if self.lists else count(length, self.config.rows)

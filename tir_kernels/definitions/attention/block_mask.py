@@ -26,7 +26,7 @@ def classify_blocks(spec: ClassifyBlocks, config: RowsConfig) -> PrimFunc:
     with blocks.kernel("classify_blocks") as builder:
         Partial, Full = integers("Partial", shape), integers("Full", shape)
         L, S, height, width = (scalar(name, "int32") for name in ("L", "S", "query_block", "key_block"))
-        mask = function_of(spec.mask_mod, Captured())
+        mask = function_of(spec.mask_mod or "bool constant[1]; return 0", Captured())
         assert mask is not None
         with blocks.tiles(*narrow(*shape)) as (b, h, row, col):
             top, left = let("top", row * height), let("left", col * width)

@@ -133,7 +133,8 @@ class Kernels:
 
     def all_gradients(self, grads: dict[str, Tensor]) -> None:
         """By the fastest kernels. Their thread blocks may add to dq in an order that varies from run to run."""
-        for names in kind.passes(backward_spec(*self.features), runtime.target_of(self.device).arch):
+        spec = backward_spec(*self.features, **self.program.features())
+        for names in kind.passes(spec, runtime.target_of(self.device).arch):
             self.gradients({name: grads[name] for name in names})
 
     def one_side_at_a_time(self, grads: dict[str, Tensor], wanted: str) -> None:

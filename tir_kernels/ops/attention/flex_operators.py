@@ -144,10 +144,10 @@ class FlexKernels(Kernels):
     sums: dict[int, Tensor]
 
     def extras(self, gradients: str) -> tuple[dict[str, Any], dict[str, Any]]:
-        slots, score_mod = tuple(self.sums) if "k" in gradients else (), self.program.score_mod
+        slots, score_mod = tuple(self.sums), self.program.score_mod
         fields = self.program.features() | {"learnt": sum(1 << slot for slot in slots)}
         fields["score_mod"] = score_mod and differentiate(score_mod, (SCORE,), slots)
-        return fields, {f"CapturedSums{slot}": self.sums[slot] for slot in slots}
+        return fields, {f"CapturedSums{slot}": self.sums[slot] for slot in slots if "k" in gradients}
 
 
 def flops(*arguments: Any) -> int:
