@@ -6,7 +6,7 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 from tvm.tirx import For
 
-from tir_kernels.definitions.blocks import ALIGNMENT
+from tir_kernels.definitions.blocks import ALIGNMENT, GATHERED
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import accesses, find, item_bytes, mark
 from tir_kernels.schedules.roles import block_of, main_loops, written
@@ -30,7 +30,13 @@ def copy_in(sch: Schedule, name: str, warps: Warps, how: str = marks.ASYNC) -> L
     source, alignment = accesses(element, "global")[0].source, int(block.annotations.get(ALIGNMENT, VECTOR))
     nest = move_tile(sch, name, warps, item_bytes(source), alignment)
     sch.annotate(nest, marks.COPY, how)
+    if is_gather(sch, name):
+        sch.annotate(nest, marks.GATHER, 1)
     return nest
+
+
+def is_gather(sch: Schedule, name: str) -> bool:
+    return GATHERED in block_of(sch, name).annotations
 
 
 def copy_out(sch: Schedule, name: str, warps: Warps) -> None:

@@ -11,6 +11,7 @@ from tir_kernels.ops.attention.merge import merge_attention
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
 from tir_kernels.ops.products import addmm, linear, matmul
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, quantize, quantized_linear, shardable
+from tir_kernels.quantization.grouped import grouped_matmul, moe
 from tir_kernels.version import __version__
 
 __all__ = [
@@ -23,11 +24,13 @@ __all__ = [
     "attention_variant",
     "create_block_mask",
     "flex_attention",
+    "grouped_matmul",
     "kvcache_attention",
     "linear",
     "load_quantized",
     "matmul",
     "merge_attention",
+    "moe",
     "quantize",
     "quantize_model",
     "quantized_linear",

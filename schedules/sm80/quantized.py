@@ -12,15 +12,15 @@ from tir_kernels.schedules.roles import Blocks, place_buffers
 from tir_kernels.schedules.sm80.gemm import finish_through_shared
 from tir_kernels.schedules.sm80.steps import Computed, elementwise, multiply, tensorize
 from tir_kernels.schedules.threads import Warps, by_team, by_warp, deal, in_fragments, launch, unroll
-from tir_kernels.specs import Dequantize, GemmConfig, QuantizedMatmul, RowsConfig, packing
+from tir_kernels.specs import Dequantize, GemmConfig, RowsConfig, packing
 from tir_kernels.specs.products import Codes
 
 
-def schedule(sch: Schedule, spec: QuantizedMatmul, config: GemmConfig) -> None:
+def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1) -> None:
     """Teams of warps take slices of K. Each fetches only what it reads, so none waits for another."""
     blocks = Blocks(sch)
     warps = Warps(config.warp_cols, config.warp_rows, config.slices)  # the fragments' rows are outputs
-    launch(sch)  # blocks that share weights are neighbours, so the second finds them in L2
+    launch(sch, group)  # blocks that share weights are neighbours, so the second finds them in L2
     place_buffers(sch, shared=blocks.epilogue[:1])
     for load in blocks.loads:
         is_activations = load in blocks.right.values()

@@ -29,6 +29,8 @@ def schedule_in_rows(sch: Schedule, spec: Spec, config: RowsConfig) -> None:
     blocks = Blocks(sch)
     launch(sch)
     place_buffers(sch, shared=blocks.with_role(ACCUMULATED))  # sums that the threads have yet to add up together
+    for load in blocks.loads:
+        copy_in(sch, load, Warps(config.warps))
     for name in blocks.elementwise:
         rows, *rest = sch.get_loops(name)
         has_columns = bool(rest) and block_of(sch, name).iter_vars[1].iter_type == IterVar.DataPar

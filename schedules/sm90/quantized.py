@@ -9,14 +9,19 @@ from tir_kernels.schedules.sm80.gemm import finish_through_shared
 from tir_kernels.schedules.sm80.quantized import convert_codes, load_words
 from tir_kernels.schedules.sm90.steps import load_by_tma, multiply
 from tir_kernels.schedules.threads import Warps, by_team, by_warp, in_fragments, launch
-from tir_kernels.specs import GemmConfig, QuantizedMatmul
+from tir_kernels.specs import GemmConfig
+from tir_kernels.specs.products import Codes
 
 
-def schedule(sch: Schedule, spec: QuantizedMatmul, config: GemmConfig) -> None:
-    """Each warpgroup takes 64 outputs. While one converts or scales, another's product runs."""
+def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1, exchange: bool = False) -> None:
+    """Each warpgroup takes 64 outputs. While one converts or scales, another's product runs.
+
+    With `exchange` a result needs sums of several warps, as it does under sliced-K.
+    """
+    exchange = exchange or config.slices > 1
     blocks, warps = Blocks(sch), Warps(config.warp_cols, config.warp_rows, config.slices, grouped=True)
-    launch(sch)
-    place_buffers(sch, shared=blocks.results if config.slices == 1 else blocks.epilogue[:1])
+    launch(sch, group)
+    place_buffers(sch, shared=blocks.epilogue[:1] if exchange else blocks.results)
     load_by_tma(sch, blocks, config.stages)
     load_words(sch, blocks, warps)
     for product in blocks.products:
@@ -26,10 +31,10 @@ def schedule(sch: Schedule, spec: QuantizedMatmul, config: GemmConfig) -> None:
             convert_codes(sch, spec, by_warp(sch, by_team(sch, name, warps), warps))
         elif name not in blocks.epilogue:
             in_fragments(sch, name, warps)
-    if config.slices == 1:
-        transpose_through_shared(sch, blocks.epilogue, warps)
-    else:
+    if exchange:
         finish_through_shared(sch, blocks.epilogue, warps, transposed=True)
+    else:
+        transpose_through_shared(sch, blocks.epilogue, warps)
 
 
 def transpose_through_shared(sch: Schedule, epilogue: list[str], warps: Warps) -> None:

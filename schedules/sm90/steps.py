@@ -7,20 +7,34 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
 from tir_kernels.definitions.blocks import STORE
-from tir_kernels.intrinsics.warp import SHARED, THREADS
+from tir_kernels.intrinsics.warp import GROUP, SHARED, THREADS
 from tir_kernels.intrinsics.wgmma import wgmma
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
+from tir_kernels.schedules.memory import is_gather
 from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
-from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments
-from tir_kernels.specs.kernel import LINE
+from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments, in_rows, unroll
+from tir_kernels.specs.kernel import LINE, VECTOR
 
 
 def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> None:
     """Loads in a scan get a ring of `stages` tiles, and the others one of `held`."""
     for load in blocks.loads:
-        sch.annotate(sch.get_loops(load)[0], marks.RING, stages if load in blocks.in_scans else held)
+        nest = gather(sch, load) if is_gather(sch, load) else sch.get_loops(load)[0]
+        sch.annotate(nest, marks.RING, stages if load in blocks.in_scans else held)
+
+
+def gather(sch: Schedule, load: str) -> LoopRV:
+    """TMA cannot gather rows, so the producer's whole warpgroup copies them by cp.async, a line for each few threads."""
+    (*slices, rows, cols), item = sch.get_loops(load), item_bytes(written(sch, load))
+    turn, vector = in_rows(sch, rows, cols, GROUP, VECTOR // item, LINE // item)
+    sch.vectorize(vector)
+    unroll(sch, *slices)
+    nest = (*slices, turn)[0]
+    sch.annotate(nest, marks.COPY, marks.ASYNC)
+    sch.annotate(nest, marks.GATHER, 1)
+    return nest
 
 
 def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:

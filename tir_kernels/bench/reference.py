@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "relu": F.relu,
     "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
 }
 
@@ -26,12 +27,41 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activat
     return ACTIVATIONS[activation](F.linear(input, weight, bias))
 
 
+def grouped_matmul(input: Tensor, other: Tensor, offsets: Tensor) -> Tensor:
+    ends = [0, *offsets.tolist()]
+    groups = [input[start:end] @ weight for (start, end), weight in zip(pairwise(ends), other.unbind(), strict=True)]
+    return torch.cat([*groups, input.new_zeros(len(input) - ends[-1], other.shape[2])])
+
+
+def moe(
+    input: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    *,
+    activation: str | Callable[[Tensor, Tensor], Tensor] = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+) -> Tensor:
+    terms = input.new_zeros(*expert_ids.shape, input.shape[1])
+    for e, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+        token, choice = torch.where(expert_ids == e)
+        both = F.linear(input[token], first, None if gate_up_bias is None else gate_up_bias[e])
+        gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.tensor_split(2, dim=1)
+        hidden = ACTIVATIONS[activation](gate) * up if isinstance(activation, str) else activation(gate, up)
+        y = F.linear(hidden, second, None if down_bias is None else down_bias[e])
+        terms[token, choice] = (y * expert_weights[token, choice, None]).to(input.dtype)
+    return terms.sum(1)
+
+
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, group_size: int | None) -> Tensor:
     """(code - zero) * scale, in float64."""
-    depth = codes.shape[1]
+    depth = codes.shape[-1]
     group = torch.arange(depth, device=codes.device) // (group_size or max(depth, 1))
-    zero = 2 ** (bits - 1) if zeros is None else zeros.double()[:, group]
-    return (codes.double() - zero) * scales.double()[:, group]
+    zero = 2 ** (bits - 1) if zeros is None else zeros.double()[..., group]
+    return (codes.double() - zero) * scales.double()[..., group]
 
 
 def band(queries: int, keys: int, causal: str | None, window: Window | None, device: torch.device) -> Tensor:

@@ -42,7 +42,9 @@ RESCALE = "rescale"  # see `lazy_rescale`
 SCAN = "tk.scan"  # marks the loop of a `scan`
 UNEVEN = "tk.uneven"  # on the block of `tiles`: the condition under which tiles differ in their work
 ALIGNMENT = "tk.alignment"  # on a load: the bytes that its tensor's rows are aligned to, if fewer than 16
+GATHERED = "tk.gathered"  # on a load: each of its rows is looked up in a tensor
 IN_PIECES = "tk.in_pieces"  # on a sum: one running total would round too much
+SEARCH = "tk_last_where"  # the call that stands for a `last_where`
 
 f32 = T.float32
 
@@ -91,6 +93,12 @@ def scalar(name: str, dtype: str = "float32") -> Expr:
 def let(name: str, value: Expr) -> Expr:
     """A value that is worked out once, here."""
     return IRBuilder.name(name, T.Bind(value))
+
+
+def last_where(name: str, last: Expr, holds: Formula) -> Expr:
+    """The greatest n from 1 to `last` for which holds(n), or else 0. It has to hold for all below that too."""
+    n = tirx.Var("n", "int32")
+    return let(name, tirx.call_pure_extern("int32", SEARCH, tirx.Let(n, T.int32(0), holds(n)), last))
 
 
 def count(size: Index, tile: Index) -> Expr:
@@ -277,10 +285,12 @@ def load(
     place: Place,
     transform: Formula | None = None,
     alignment: int | None = None,
+    gathered: bool = False,
 ) -> Buffer:
     """A tile of `source`, zero beyond its edges. `transform` applies to each element that is there.
 
-    The tensor's rows are whole vectors of 16 bytes, or of `alignment` bytes if that is given.
+    The tensor's rows are whole vectors of 16 bytes, or of `alignment` bytes if that is given. `gathered` says
+    that `place` reads the number of each row from a tensor.
     """
 
     def element(*at: Expr) -> Expr:
@@ -291,6 +301,7 @@ def load(
     tile = temporary(name, shape, element(*(T.int32(0) for _ in shape)).ty.dtype)
     with block(name, LOAD, shape) as at:
         T.sblock_attr({} if alignment is None else {ALIGNMENT: alignment})
+        T.sblock_attr({GATHERED: 1} if gathered else {})
         T.buffer_store(tile, element(*at), at)
     return tile
 

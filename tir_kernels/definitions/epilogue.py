@@ -10,11 +10,42 @@ from tvm.script.ir_builder import tirx as T
 from tir_kernels.definitions.blocks import Formula, Index, f32, narrow, scalar, tensor
 from tir_kernels.specs.products import Epilogue
 
+TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of GELU's tanh form
+
+
+def over_sigmoid(x: Expr) -> Expr:
+    """1 / sigmoid(x)."""
+    return T.exp2(x * -math.log2(math.e)) + 1.0
+
+
+def tanh_gelu_logit(x: Expr) -> Expr:
+    """(1 + tanh(y)) / 2 is sigmoid(2y), which keeps its precision where a GPU's tanh has only 11 bits."""
+    return x * (x * x * (2 * TANH_SCALE * TANH_CUBIC) + 2 * TANH_SCALE)
+
+
+def sigmoid_gate_slope(x: Expr, logit: Expr, logit_slope: Expr) -> Expr:
+    """Of x * sigmoid(logit)."""
+    sigmoid = 1.0 / over_sigmoid(logit)
+    return sigmoid + sigmoid * (1.0 - sigmoid) * x * logit_slope
+
+
 ACTIVATIONS: dict[str | None, Formula] = {
     None: lambda x: x,
     "relu": lambda x: tirx.Select(x < 0.0, f32(0), x),  # not max, which would lose a NaN
     "gelu": lambda x: x * 0.5 * (T.erf(x * math.sqrt(0.5)) + 1.0),
-    "silu": lambda x: x / (T.exp2(x * -math.log2(math.e)) + 1.0),
+    "gelu_tanh": lambda x: x / over_sigmoid(tanh_gelu_logit(x)),
+    "silu": lambda x: x / over_sigmoid(x),
+}
+SLOPES: dict[str | None, Formula] = {
+    None: lambda x: f32(1),
+    "relu": lambda x: tirx.Select(x <= 0.0, f32(0), f32(1)),
+    "gelu": lambda x: (
+        (T.erf(x * math.sqrt(0.5)) + 1.0) * 0.5 + x * T.exp2(x * x * (-0.5 * math.log2(math.e))) * (2 * math.pi) ** -0.5
+    ),
+    "gelu_tanh": lambda x: sigmoid_gate_slope(
+        x, tanh_gelu_logit(x), x * x * (6 * TANH_SCALE * TANH_CUBIC) + 2 * TANH_SCALE
+    ),
+    "silu": lambda x: sigmoid_gate_slope(x, x, f32(1)),
 }
 
 

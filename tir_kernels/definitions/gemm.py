@@ -11,6 +11,9 @@ from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, View, count, let, narrow, scan, sizes, tensor, tiles
 from tir_kernels.definitions.epilogue import epilogue
 from tir_kernels.specs import Gemm, GemmConfig, RowsConfig, SumParts
+from tir_kernels.specs.kernel import VECTOR
+
+Loader = Callable[["Steps", Expr], View]  # loads an operand's tile for this step
 
 
 class Steps:
@@ -30,13 +33,23 @@ class Steps:
         """Which piece of `depth` inputs a slice takes in this step."""
         return (self.first + step) * self.config.slices + sum(lead)
 
-    def total(self, sums: Buffer, transposed: bool = False) -> Buffer | View:
-        """The sum over the slices, once the scan has ended."""
+    def total(self, sums: Buffer, transposed: bool = False) -> Formula:
+        """The sum over the slices, once the scan has ended, as a function of the row and the column."""
+        return self.totals(sums, [lambda j: j], transposed)[0]
+
+    def totals(self, sums: Buffer, columns: Sequence[Formula], transposed: bool = False) -> list[Formula]:
+        """The same, dealt out into equal parts. Column j of a part is that which its entry in `columns` gives."""
         ended = View(blocks.compute("ended", sums.shape, lambda *at: sums[at], role=blocks.ACCUMULATED), transposed)
-        if not self.slices:
-            return ended
-        total = blocks.temporary("total", ended.shape[1:])
-        return blocks.add_up(total, self.config.slices, lambda i, j, s: ended[s, i, j])
+        *_, rows, cols = ended.shape
+
+        def part(column: Formula) -> Formula:
+            if not self.slices:
+                return lambda i, j: ended[i, column(j)]
+            total = blocks.temporary("total", (rows, cols // len(columns)))
+            blocks.add_up(total, self.config.slices, lambda i, j, s: ended[s, i, column(j)])
+            return lambda i, j: total[i, j]
+
+        return [part(column) for column in columns]
 
 
 def first_row(m: Expr, rows: int, M: Expr, overlap: bool) -> Expr:
@@ -44,25 +57,50 @@ def first_row(m: Expr, rows: int, M: Expr, overlap: bool) -> Expr:
     return let("top", T.max(T.min(m * rows, M - rows), 0) if overlap else m * rows)
 
 
-def operand(
-    name: str, batches: Sequence[Expr], dtype: str, transposed: bool, alignment: int, transform: Formula
-) -> Callable:
-    """Declares an operand of [batches..., rows, K], perhaps padded with zeros. Gives the function that loads a tile."""
-    height, width = sizes(f"{name}_rows {name}_K")
-    source = tensor(name, (*batches, width, height) if transposed else (*batches, height, width), dtype)
+class Operand:
+    """Declares an operand of [batches..., rows, K], perhaps padded with zeros. `transform` applies as it loads."""
 
-    def load(batch: Sequence[Expr], first: Expr, rows: int, steps: Steps, step: Expr) -> View:
-        order, depth = -1 if transposed else 1, steps.config.depth
+    def __init__(
+        self,
+        name: str,
+        batches: Sequence[Expr],
+        dtype: str,
+        transposed: bool = False,
+        alignment: int = VECTOR,
+        transform: Formula | None = None,
+    ) -> None:
+        self.order, self.alignment, self.transform = -1 if transposed else 1, alignment, transform
+        self.name, self.source = name, tensor(name, (*batches, *sizes(f"{name}_rows {name}_K")[:: self.order]), dtype)
 
-        def place(*at: Expr) -> tuple[Expr, Sequence[Index]]:
-            i, k = at[-2:][::order]
-            i, k = first + i, steps.piece(step, at[:-2]) * depth + k
-            return T.And(i < narrow(height)[0], k < narrow(width)[0]), (*batch, *(i, k)[::order])
+    def tiles(self, batch: Sequence[Expr], rows: int, row: Formula, stored_row: Formula | None = None, gathered: bool = False) -> Loader:
+        """Gives the function that loads a step's tile, whose row i is the operand's row(i).
 
-        tile = blocks.load(name.lower(), (*steps.slices, *(rows, depth)[::order]), source, place, transform, alignment)
-        return View(tile, transposed)
+        stored_row(index, the tensor's height) says whether there is such a row in memory and which one it is, for
+        rows that end early or are `gathered`. If the operand is transposed, those are its steps along K.
+        """
+        (height, width), order = narrow(*self.source.shape[-2:]), self.order
 
-    return load
+        def load(steps: Steps, step: Expr) -> View:
+            def place(*at: Expr) -> tuple[Expr, Sequence[Index]]:
+                i, k = at[-2:][::order]
+                down, across = (row(i), steps.piece(step, at[:-2]) * steps.config.depth + k)[::order]
+                exists, down = stored_row(down, height) if stored_row else (down < height, down)
+                return T.And(*(exists, across < width)[::order]), (*batch, down, across)
+
+            shape = (*steps.slices, *(rows, steps.config.depth)[::order])
+            tile = blocks.load(self.name.lower(), shape, self.source, place, self.transform, self.alignment, gathered)
+            return View(tile, transposed=order < 0)
+
+        return load
+
+
+def accumulate(steps: Steps, load_a: Loader, load_b: Loader) -> Buffer:
+    """The main loop. Gives each slice's sums."""
+    config = steps.config
+    sums = blocks.zeros("sums", (*steps.slices, config.rows, config.cols))
+    with scan("depth", steps.count, sums) as (step, (new_sums,)):
+        blocks.product(new_sums, load_a(steps, step), load_b(steps, step), lambda *at: sums[at], config.staged)
+    return sums
 
 
 def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> PrimFunc:
@@ -76,8 +114,8 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
 
     with blocks.kernel("gemm") as builder:
         a_dtype, b_dtype, batches = spec.a_dtype or spec.dtype, spec.b_dtype or spec.dtype, (outer, inner)
-        load_a = operand("A", batches, a_dtype, spec.a_transposed, spec.a_alignment, lambda x: transform(cast(x)))
-        load_b = operand("B", batches, b_dtype, spec.b_transposed, spec.b_alignment, cast)
+        A = Operand("A", batches, a_dtype, spec.a_transposed, spec.a_alignment, lambda x: transform(cast(x)))
+        B = Operand("B", batches, b_dtype, spec.b_transposed, spec.b_alignment, cast)
         K = blocks.scalar("K", "int32")
         if config.split:
             C, finish = tensor("Parts", (parts, outer, inner, height, width), "float32"), lambda total, i, j: total
@@ -88,16 +126,13 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
             overlap = config.specialized and not spec.a_transposed  # a stored row is entered only at a whole vector
             top, left = first_row(m, rows, M, overlap), let("left", n * cols)
             steps = Steps(config, K, sum(part), P)
-            sums = blocks.zeros("sums", (*steps.slices, rows, cols))
-            with scan("depth", steps.count, sums) as (step, (new_sums,)):
-                a, b = load_a((x, y), top, rows, steps, step), load_b((x, y), left, cols, steps, step)
-                blocks.product(new_sums, a, b, lambda *at: sums[at], config.staged)
+            sums = accumulate(steps, A.tiles((x, y), rows, lambda i: top + i), B.tiles((x, y), cols, lambda j: left + j))
 
             def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
                 return T.And(top + i < M, left + j < N), (*part, x, y, top + i, left + j)
 
             total = steps.total(sums)
-            blocks.store_rounded("out", (rows, cols), C, place, lambda i, j: finish(total[i, j], top + i, left + j))
+            blocks.store_rounded("out", (rows, cols), C, place, lambda i, j: finish(total(i, j), top + i, left + j))
     return builder.get()
 
 

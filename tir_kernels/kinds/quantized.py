@@ -9,6 +9,7 @@ from tir_kernels.kinds.fitting import first_fit, fits_warpgroups
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, Space, Tuning, Workload, fixed, helper, register
 from tir_kernels.kinds.waves import Tile, configs_of, soonest
 from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, QuantizedMatmul, RowsConfig, Spec
+from tir_kernels.specs.products import Codes, Product
 
 WGMMA_TILES = {
     "128 rows": Tile(gemm.wgmma(128, 128, 128, warp_cols=8, stages=4), wave=24.5),
@@ -19,18 +20,23 @@ WGMMA_TILES = {
 MOST_FUSED_ROWS = 384  # on sm_80. With more, converting the codes again for each tile of rows costs more than a copy.
 
 
-def dequantizer(spec: QuantizedMatmul) -> Dequantize:
-    return Dequantize(**{field.name: getattr(spec, field.name) for field in fields(Dequantize)})
+def dequantizer(spec: Codes, stacked: bool = False) -> Dequantize:
+    return Dequantize(**{field.name: getattr(spec, field.name) for field in fields(Codes)}, stacked=stacked)
 
 
-def fitted(spec: QuantizedMatmul, card: Card, rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
+def fitted(spec: Product, card: Card, rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
     """With fewer slices or stages, if those asked for do not fit."""
     shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
     return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
 
 
+def with_fewer_stages(spec: Product, card: Card, config: GemmConfig) -> GemmConfig:
+    """If it does not fit as it is."""
+    return first_fit(spec, card, *(replace(config, stages=n) for n in range(config.stages, 1, -1)))
+
+
 @cache
-def mma_tiles(spec: QuantizedMatmul, card: Card) -> dict[str, Tile]:
+def mma_tiles(spec: Product, card: Card) -> dict[str, Tile]:
     fit = partial(fitted, spec, card)
     return {
         "16 rows, narrow": Tile(fit(16, 32, warps=1, slices=8, stages=3), wave=3.1),
@@ -62,7 +68,7 @@ def hopper_configs(spec: QuantizedMatmul, card: Card) -> dict[str, GemmConfig]:
     by_mma = mma_configs(spec, card)
     configs = {name: by_mma[name] for name in ("8 rows, narrow", "8 rows, wide", "16 rows, narrow")}
     for name, (tile, _) in WGMMA_TILES.items():
-        configs[name] = first_fit(spec, card, *(replace(tile, stages=n) for n in range(tile.stages, 1, -1)))
+        configs[name] = with_fewer_stages(spec, card, tile)
     return configs
 
 
@@ -83,7 +89,7 @@ def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
     return [] if dtype == "float32" else [QuantizedMatmul(dtype, scale_dtype=dtype)]
 
 
-def mma_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
+def mma_rule(config: GemmConfig, spec: Product) -> bool:
     block = gemm.block(config, spec)
     return (
         block.threads in (128, 256, 512)
@@ -93,7 +99,7 @@ def mma_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
     )
 
 
-def wgmma_rule(config: GemmConfig, spec: QuantizedMatmul) -> bool:
+def wgmma_rule(config: GemmConfig, spec: Product) -> bool:
     return config.cols == 16 * config.warp_cols and fits_warpgroups(gemm.block(config, spec))
 
 
@@ -102,6 +108,7 @@ def ragged(spec: QuantizedMatmul) -> list[Workload]:
 
 
 CPU_SPACE = Space({"rows": (8, 16, 32, 64), "cols": (16, 32, 64), "depth": (128, 256)})
+CPU = Backend(CPU_SCHEDULE, fixed(GemmConfig(16, 32, 128)), space=CPU_SPACE)
 MMA_SPACE = Space(
     {
         "rows": (8, 16, 32, 48, 64, 128),
@@ -129,7 +136,7 @@ register(
     Kind(
         QuantizedMatmul,
         "tir_kernels.definitions.quantized:quantized_matmul",
-        cpu=Backend(CPU_SCHEDULE, fixed(GemmConfig(16, 32, 128)), space=CPU_SPACE),
+        cpu=CPU,
         sm_80=Backend("tir_kernels.schedules.sm80.quantized:schedule", mma_configs, mma_regime, MMA_SPACE),
         sm_90a=Backend("tir_kernels.schedules.sm90.quantized:schedule", hopper_configs, hopper_regime, WGMMA_SPACE),
         detour=detour,

@@ -14,8 +14,10 @@ from tir_kernels.lowering import (
     instructions,
     invariants,
     launch,
+    lookups,
     marks,
     pipeline,
+    searches,
     shared,
     shortcuts,
 )
@@ -28,9 +30,11 @@ PIPELINE = "tir_kernels"
 def lower_kernel(func: PrimFunc) -> PrimFunc:
     body, threads = launch.dissolve(func.body)
     body = fragments.distribute(fragments.simplify_indices(body, threads), threads)
+    body = lookups.hoist_look_ups(body)
     specialized = any(mark(loop, marks.RING) for loop in find(body, For))
     body, pool = (hopper.specialize if specialized else pipeline_copies)(body, threads)
     pool.check_budget(func.attrs.get(marks.SHARED_BUDGET))
+    body = searches.expand_searches(body)
     for step in (
         instructions.choose_instructions,
         copies.add_fallbacks,

@@ -8,6 +8,7 @@ from tvm.script import tirx as T
 from tvm.tirx import Bind, Buffer, BufferStore, Evaluate, For, ForKind, IfThenElse, Stmt
 
 from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.intrinsics.warp import LOCAL
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.invariants import invariant, opaque
 from tir_kernels.lowering.ir import (
@@ -58,6 +59,12 @@ class Addresses:
         """Whether the term is a constant once NVRTC has unrolled the loops."""
         return all(var in self.unrolled for var in find(term, tirx.Var))
 
+    def is_distance(self, term: Expr) -> bool:
+        """Whether the term tells a thread's rows apart: a constant, a multiple of one, or a row that was looked up."""
+        if isinstance(term, tirx.Mul) and self.is_constant(term.a):
+            return not self.moves(term.b)
+        return self.is_constant(term) or (isinstance(term, TensorLoad) and term.source.scope() == LOCAL)
+
     def moves(self, term: Expr) -> bool:
         return mentions(term, self.loops)
 
@@ -68,7 +75,7 @@ class Addresses:
         """
         buffer, item = load.source, item_bytes(load.source)
         *outer, row, col = map(self.simplify, load.indices)
-        (down, row), (across, col) = partition(row, self.is_constant), partition(col, self.is_constant)
+        (down, row), (across, col) = partition(row, self.is_distance), partition(col, self.is_constant)
         moving, fixed = zip(*(partition(index, self.moves) for index in (*outer, row, col)), strict=True)
         origin = invariant(T.reinterpret("uint64", buffer.data) + (offset(buffer, fixed) * item).astype("uint64"))
         address, stride = origin + (offset(buffer, moving) * item).astype("uint64"), buffer.strides[-2].astype("int32")

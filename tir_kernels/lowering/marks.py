@@ -8,6 +8,7 @@ COPY = "tk.copy"  # = ASYNC or THROUGH_REGISTERS: this nest fills a shared tile 
 ASYNC, THROUGH_REGISTERS = "async", "registers"
 UNFILLED = "tk.unfilled"  # this copy skips the rows past its tensor's last, whose results are dropped anyway
 SPREAD = "tk.spread"  # the iterations of this copy are dealt out among a pipeline's steps
+GATHER = "tk.gather"  # this copy looks its rows up in a tensor. In a RING the producer's threads make it, by cp.async
 STAGES = "tk.stages"  # = n: the copies in this loop run n - 1 iterations ahead, through rings of n tiles
 TEAM = "tk.team"  # = n: in this pipeline each n threads copy only what they read, and have their own barrier
 STEPS = "tk.steps"  # this loop in a pipeline is unrolled into steps
@@ -34,5 +35,6 @@ SHARED_BUDGET = "tk.shared_budget"  # = n, on the function: its tiles may take a
 
 # Left by one pass for the next.
 FETCH, DEPOSIT = "fetch", "deposit"  # values of COPY: the two halves of a copy through registers
+LOOK_UP = "tk.look_up"  # this nest fetches the rows that a GATHER takes
 READS = "tk.reads"  # shared buffers that this statement counts as reading
 RINGS = "tk.rings"  # the shared buffers whose uses this pipeline has ordered

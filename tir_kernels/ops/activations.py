@@ -16,11 +16,17 @@ def silu_gradient(grad: Tensor, before: Tensor) -> Tensor:
     return (grad * sigmoid * (1 + before * (1 - sigmoid))).to(grad.dtype)
 
 
-FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {"relu": F.relu, "gelu": F.gelu, "silu": F.silu}
+FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
 # Each multiplies a gradient or a tangent by the slope at the value before the activation.
 GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "relu": lambda grad, before: torch.ops.aten.threshold_backward(grad, before, 0),
     "gelu": torch.ops.aten.gelu_backward,
+    "gelu_tanh": lambda grad, before: torch.ops.aten.gelu_backward(grad, before, approximate="tanh"),
     "silu": silu_gradient,
 }
 

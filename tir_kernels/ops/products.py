@@ -51,7 +51,7 @@ def checked_matmul(input: Tensor, other: Tensor) -> Tensor:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
-    """As `F.linear`, then `activation` ("relu", "gelu" or "silu"), in one kernel."""
+    """As `F.linear`, then `activation` ("relu", "gelu", "gelu_tanh" or "silu"), in one kernel."""
     return replayed(checked_linear, input, weight, bias, activation)
 
 

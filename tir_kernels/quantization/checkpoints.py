@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -91,6 +92,14 @@ def read_compressed_tensors(
         zeros = split_fields(zero_point.T, bits).T[:out_features]
     plain = Plain(split_fields(packed, bits)[:, :in_features], scale, zeros, None, bits, group_size)
     return _fit_kernels(_sort_by_group(plain, "weight_g_idx", g_idx))
+
+
+def member_shape(shape: Any) -> Any:
+    """The (N, K) in the `weight_shape` of a stack. What is none of its forms is left for the reader to refuse."""
+    sizes = shape.tolist() if isinstance(shape, Tensor) else shape
+    if isinstance(sizes, Sequence) and sizes and all(isinstance(each, Sequence) and each == sizes[0] for each in sizes):
+        return sizes[0]
+    return sizes[1:] if isinstance(sizes, Sequence) and len(sizes) == 3 else sizes
 
 
 def read_mixed_dtypes(weight: Tensor, scale: Tensor) -> Plain:

@@ -3,7 +3,7 @@
 `specs.packing.locate` only reorders the digits of n and k, so it is one permutation of a view, with no index tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,8 @@ TENSORS = ("words", "scales", "zeros", "permutation")
 
 
 class Packed(NamedTuple):
+    """For a stack of weights, each tensor has a leading axis [E]."""
+
     words: Tensor  # int32, as `specs.packing` says
     scales: Tensor  # [G, N padded to whole tiles]
     zeros: Tensor | None  # uint8, as the scales
@@ -54,29 +56,30 @@ def blank(
     group_size: int | None,
     device: torch.device | str | int | None,
     dtype: torch.dtype,
+    stack: Sequence[int] = (),
 ) -> Packed:
     """A weight of zeros."""
     n_tiles, k_tiles = ceil_div(out_features, TILE_OUTPUTS), ceil_div(in_features, tile_depth(bits))
-    words = torch.zeros(k_tiles, n_tiles * TILE_WORDS, dtype=torch.int32, device=device)
-    scales = words.new_zeros(group_count(in_features, group_size), n_tiles * TILE_OUTPUTS, dtype=dtype)
+    words = torch.zeros(*stack, k_tiles, n_tiles * TILE_WORDS, dtype=torch.int32, device=device)
+    scales = words.new_zeros(*stack, group_count(in_features, group_size), n_tiles * TILE_OUTPUTS, dtype=dtype)
     return Packed(words, scales, None, None, out_features, in_features, bits, group_size)
 
 
 def pack(plain: Plain) -> Packed:
     """The result shares no memory with `plain`."""
     codes, bits = plain.codes, plain.bits
-    out_features, in_features = codes.shape
-    packed = blank(out_features, in_features, bits, plain.group_size, codes.device, plain.scales.dtype)
+    *stack, out_features, in_features = codes.shape
+    packed = blank(out_features, in_features, bits, plain.group_size, codes.device, plain.scales.dtype, stack)
 
     padding = (0, -in_features % tile_depth(bits), 0, -out_features % TILE_OUTPUTS)
     digits = _reorder(F.pad(codes, padding) if any(padding) else codes, _PLAIN, _STORED, packed)
     octets = join_fields(digits, bits)
     packed.words.unsqueeze(-1).view(torch.uint8).view(octets.shape).copy_(octets)
 
-    packed.scales[:, :out_features] = plain.scales.detach().T
+    packed.scales[..., :out_features] = plain.scales.detach().mT
     if plain.zeros is not None:
         zeros = torch.zeros_like(packed.scales, dtype=torch.uint8)
-        zeros[:, :out_features] = plain.zeros.T
+        zeros[..., :out_features] = plain.zeros.mT
         packed = packed._replace(zeros=zeros)
     if plain.permutation is not None:
         packed = packed._replace(permutation=plain.permutation.to(torch.int32, copy=True))
@@ -88,21 +91,22 @@ def unpack(packed: Packed) -> Plain:
     packed = packed.map(lambda tensor: tensor.full_tensor() if is_distributed(tensor) else tensor)
     outputs = slice(packed.out_features)
     digits = _reorder(split_fields(packed.words, packed.bits), _STORED, _PLAIN, packed)
-    codes = digits.flatten(_PLAIN.index("k_tile")).flatten(0, -2)[outputs, : packed.in_features]
-    zeros = None if packed.zeros is None else packed.zeros.T[outputs]
-    return Plain(codes, packed.scales.T[outputs], zeros, packed.permutation, packed.bits, packed.group_size)
+    codes = digits.flatten(_PLAIN.index("k_tile") - len(_PLAIN)).flatten(packed.words.ndim - 2, -2)[..., outputs, : packed.in_features]
+    zeros = None if packed.zeros is None else packed.zeros.mT[..., outputs, :]
+    return Plain(codes, packed.scales.mT[..., outputs, :], zeros, packed.permutation, packed.bits, packed.group_size)
 
 
 def _reorder(codes: Tensor, source: tuple[str, ...], target: tuple[str, ...], packed: Packed) -> Tensor:
     sizes = {
-        "n_tile": packed.words.shape[1] // TILE_WORDS,
+        "n_tile": packed.words.shape[-1] // TILE_WORDS,
         "n_half": 2,
         "n_lane": 8,
-        "k_tile": packed.words.shape[0],
+        "k_tile": packed.words.shape[-2],
         "k_half": 2,
         "k_field": 16 // packed.bits,
         "k_lane": 4,
         "k_odd": 2,
     }
-    digits = codes.reshape([sizes[digit] for digit in source])
-    return digits.permute([source.index(digit) for digit in target]).contiguous()
+    stack = packed.words.shape[:-2]
+    digits = codes.reshape([*stack, *(sizes[digit] for digit in source)])
+    return digits.permute([*range(len(stack)), *(len(stack) + source.index(digit) for digit in target)]).contiguous()

@@ -1,5 +1,6 @@
 """A quantized weight as the mathematics has it, one code a byte. Every source and every saved form goes through it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from tir_kernels.quantization.checks import check_range, check_scales, check_sch
 
 
 class Plain(NamedTuple):
+    """For a stack of weights, such as a layer's experts, each tensor has a leading axis [E]."""
+
     codes: Tensor  # uint8 [N, K]
     scales: Tensor  # [N, G]
     zeros: Tensor | None  # uint8 [N, G]; None stands for the midpoint, 2 ** (bits - 1)
@@ -28,18 +31,57 @@ def group_count(in_features: int, group_size: int | None) -> int:
 
 def split_groups(matrix: Tensor, group_size: int | None) -> Tensor:
     """[N, K] as [N, G, inputs of a group]. Zeros fill up a short group, and an empty one."""
-    out_features, in_features = matrix.shape
+    *outputs, in_features = matrix.shape
     groups, length = group_count(in_features, group_size), group_size or max(in_features, 1)
     if missing := groups * length - in_features:
         matrix = F.pad(matrix, (0, missing))
-    return matrix.reshape(out_features, groups, length)
+    return matrix.reshape(*outputs, groups, length)
+
+
+def matrix_axes(tensor: object) -> list[str]:
+    """What `check_tensor` should ask of a weight, or of a stack of them."""
+    return ["E", "N", "K"] if isinstance(tensor, Tensor) and tensor.ndim == 3 else ["N", "K"]
+
+
+def stacked(members: Sequence[Plain]) -> Plain:
+    """One stack of these weights."""
+    codes, scales, zeros = (None if x is None else torch.stack(x) for x in alike(members))
+    assert codes is not None and scales is not None
+    orders, in_order = [each.permutation for each in members], torch.arange(codes.shape[-1], device=codes.device)
+    is_reordered = any(order is not None for order in orders)
+    permutation = torch.stack([in_order if x is None else x.long() for x in orders]) if is_reordered else None
+    return members[0]._replace(codes=codes, scales=scales, zeros=zeros, permutation=permutation)
+
+
+def concatenated(parts: Sequence[Plain]) -> Plain:
+    """One weight with the outputs of all these."""
+    first = parts[0].permutation
+    for order in (each.permutation for each in parts):
+        if (order is None) != (first is None) or not (order is None or first is None or torch.equal(order, first)):
+            raise ValueError("g_idx differs between projections that are multiplied as one; it must be the same")
+    codes, scales, zeros = (None if x is None else torch.cat(x) for x in alike(parts))
+    assert codes is not None and scales is not None
+    return parts[0]._replace(codes=codes, scales=scales, zeros=zeros)
+
+
+def alike(weights: Sequence[Plain]) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None]:
+    """The codes, scales and zero points of weights that are to become one. If any has zero points, all get them."""
+    schemes = {(each.bits, each.group_size, tuple(each.codes.shape), each.scales.dtype) for each in weights}
+    if len(schemes) != 1:
+        found = " and ".join(sorted(map(str, schemes))) or "no weight at all"
+        raise ValueError(f"bits, group size, shape and dtype must be the same for all experts, but there is {found}")
+    codes, scales = [each.codes for each in weights], [each.scales for each in weights]
+    if all(each.zeros is None for each in weights):
+        return codes, scales, None
+    midpoints = torch.full_like(scales[0], 2 ** (weights[0].bits - 1), dtype=torch.uint8)
+    return codes, scales, [midpoints if each.zeros is None else each.zeros for each in weights]
 
 
 def read_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int | None) -> Plain:
     check_scheme(bits, group_size)
-    check_tensor("codes", codes, [torch.uint8], ["N", "K"])
+    check_tensor("codes", codes, [torch.uint8], matrix_axes(codes))
     check_range("codes", codes, 2**bits)
-    shape = [codes.shape[0], group_count(codes.shape[1], group_size)]
+    shape = [*codes.shape[:-1], group_count(codes.shape[-1], group_size)]
     check_scales("scales", scales, shape, codes.device)
     if zeros is not None:
         check_tensor("zeros", zeros, [torch.uint8], shape, codes.device)
@@ -52,5 +94,7 @@ def dequantize(plain: Plain, dtype: torch.dtype) -> Tensor:
     values = split_groups(plain.codes, plain.group_size).to(torch.promote_types(dtype, torch.float32))
     values -= 2 ** (plain.bits - 1) if plain.zeros is None else plain.zeros[..., None]
     values *= plain.scales[..., None]
-    weight = values.flatten(1)[:, : plain.codes.shape[1]].to(dtype).contiguous()
-    return weight if plain.permutation is None else weight.index_select(1, plain.permutation.argsort())
+    weight = values.flatten(-2)[..., : plain.codes.shape[-1]].to(dtype).contiguous()
+    if plain.permutation is None:
+        return weight
+    return weight.gather(-1, plain.permutation.argsort().unsqueeze(-2).expand_as(weight))

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from tir_kernels.quantization.checks import FLOATS, check_finite, check_scheme, check_tensor
-from tir_kernels.quantization.plain import Plain, split_groups
+from tir_kernels.quantization.plain import Plain, matrix_axes, split_groups
+
+ROUNDED_AT_ONCE = 2**26  # elements of a stack
 
 
 def check_options(bits: int, group_size: int | None, symmetric: bool) -> None:
@@ -15,7 +17,18 @@ def check_options(bits: int, group_size: int | None, symmetric: bool) -> None:
 
 def round_to_nearest(weight: Tensor, bits: int, group_size: int | None, symmetric: bool) -> Plain:
     check_options(bits, group_size, symmetric)
-    check_tensor("weight", weight, FLOATS, ["N", "K"])
+    check_tensor("weight", weight, FLOATS, matrix_axes(weight))
+    if weight.ndim == 2:
+        return _round(weight, bits, group_size, symmetric)
+    # A few experts at a time, since rounding takes several float32 copies of what it works on.
+    pieces = weight.split(max(ROUNDED_AT_ONCE // max(weight.shape[1] * weight.shape[2], 1), 1))
+    parts = [_round(piece, bits, group_size, symmetric) for piece in pieces]
+    codes, scales = torch.cat([part.codes for part in parts]), torch.cat([part.scales for part in parts])
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return Plain(codes, scales, torch.cat(zeros) if zeros else None, None, bits, group_size)
+
+
+def _round(weight: Tensor, bits: int, group_size: int | None, symmetric: bool) -> Plain:
     groups = split_groups(weight.detach(), group_size)
     top, middle = 2**bits - 1, 2 ** (bits - 1)
 
@@ -34,7 +47,7 @@ def round_to_nearest(weight: Tensor, bits: int, group_size: int | None, symmetri
     lowest, highest = -torch.minimum(zeros, finite), torch.minimum(top - zeros, finite)
     codes = (groups / step.float()).round_().clamp_(lowest.float(), highest.float()).add_(zeros.float())
 
-    codes = codes.to(torch.uint8).flatten(1)[:, : weight.shape[1]]
+    codes = codes.to(torch.uint8).flatten(-2)[..., : weight.shape[-1]]
     return Plain(codes, scales[..., 0], None if symmetric else zeros[..., 0].to(torch.uint8), None, bits, group_size)
 
 

@@ -10,7 +10,7 @@ from tir_kernels.quantization.checks import INDICES, check_scheme, check_tensor
 from tir_kernels.quantization.fields import join_fields, split_fields
 from tir_kernels.quantization.plain import Plain, ceil_div, read_codes
 
-VERSION = 1
+VERSION, STACK_VERSION = 1, 2  # the second is the first with a leading axis of experts
 KEYS = ("format_version", "shape", "bits", "group_size", "codes", "scales", "zeros", "permutation")
 
 
@@ -20,8 +20,9 @@ def write_state(plain: Plain) -> dict[str, Tensor]:
     What a weight lacks is saved empty, so that a key which gets lost is an error and not another weight.
     """
     codes = plain.codes
-    whole_bytes = F.pad(codes, (0, 1)) if plain.bits == 4 and codes.shape[1] % 2 else codes
-    header = {"format_version": VERSION, "shape": codes.shape, "bits": plain.bits, "group_size": plain.group_size or -1}
+    whole_bytes = F.pad(codes, (0, 1)) if plain.bits == 4 and codes.shape[-1] % 2 else codes
+    version = STACK_VERSION if codes.ndim == 3 else VERSION
+    header = {"format_version": version, "shape": codes.shape, "bits": plain.bits, "group_size": plain.group_size or -1}
     data = {
         "codes": join_fields(whole_bytes, plain.bits),
         "scales": plain.scales,
@@ -47,10 +48,11 @@ def is_marker(tensor: object) -> bool:
 
 
 def check_version(state: Mapping[str, Tensor]) -> None:
-    if (version := _integer(state, "format_version")) != VERSION:
+    is_stack = isinstance(shape := state.get("shape"), Tensor) and shape.shape == (3,)
+    if (version := _integer(state, "format_version")) != (STACK_VERSION if is_stack else VERSION):
         raise ValueError(
-            f"format_version is {version}; this release of tir-kernels reads version {VERSION}, and a later version "
-            "needs a later release"
+            f"format_version is {version}; this release of tir-kernels reads version {VERSION}, or {STACK_VERSION} "
+            "for a stack of experts, and a later version needs a later release"
         )
 
 
@@ -59,14 +61,14 @@ def read_state(state: Mapping[str, Tensor]) -> Plain:
     bits, size = _integer(state, "bits"), _integer(state, "group_size")
     group_size = None if size == -1 else size
     check_scheme(bits, group_size)
-    check_tensor("shape", state["shape"], INDICES, [2])
-    out_features, in_features = state["shape"].tolist()
-    check_tensor("codes", state["codes"], [torch.uint8], [out_features, ceil_div(in_features * bits, 8)])
+    check_tensor("shape", state["shape"], INDICES, [3 if int(state["format_version"]) == STACK_VERSION else 2])
+    *stack, out_features, in_features = state["shape"].tolist()
+    check_tensor("codes", state["codes"], [torch.uint8], [*stack, out_features, ceil_div(in_features * bits, 8)])
 
-    codes = split_fields(state["codes"], bits)[:, :in_features]
+    codes = split_fields(state["codes"], bits)[..., :in_features]
     plain = read_codes(codes, state["scales"], _optional(state["zeros"]), bits, group_size)
     if (permutation := _optional(state["permutation"])) is not None:
-        check_tensor("permutation", permutation, INDICES, [in_features], codes.device)
+        check_tensor("permutation", permutation, INDICES, [*stack, in_features], codes.device)
         if not codes.is_meta and (permutation.sort().values != torch.arange(in_features, device=codes.device)).any():
             raise ValueError(f"permutation must hold each of 0 to {in_features - 1} once")
     return plain._replace(permutation=permutation)

@@ -1,6 +1,7 @@
 """The public face of a quantized weight, and the product with one."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.tensors import autocast_dtype
 from tir_kernels.quantization import checkpoints
 from tir_kernels.quantization.layout import Packed, is_distributed, pack, unpack
-from tir_kernels.quantization.plain import Plain, dequantize, read_codes
+from tir_kernels.quantization.plain import Plain, dequantize, read_codes, stacked
 from tir_kernels.quantization.rounding import round_to_nearest
 from tir_kernels.quantization.state import read_state, write_state
 
 
 class QuantizedWeight:
-    """An [N, K] weight of 4- or 8-bit codes, each standing for (code - zero) * scale.
+    """An [N, K] weight of 4- or 8-bit codes, each standing for (code - zero) * scale; or a stack [E, N, K] of them.
 
     Get one from `quantize` or a `from_*` method: the constructor is private.
     """
@@ -32,6 +33,22 @@ class QuantizedWeight:
     @classmethod
     def _from_plain(cls, plain: Plain) -> "QuantizedWeight":
         return cls(pack(plain), plain.scales.dtype)
+
+    @classmethod
+    def _read(cls, read: Callable[..., Plain], **tensors: Any) -> "QuantizedWeight":
+        """read(*tensors). If the first has three dimensions, all have a leading one for the experts."""
+        (first_name, first), *_ = tensors.items()
+        if not (isinstance(first, Tensor) and first.ndim == 3):
+            return cls._from_plain(read(*tensors.values()))
+        for name, x in tensors.items():
+            if x is not None and not (isinstance(x, Tensor) and x.shape[:1] == first.shape[:1] and x.ndim > 1):
+                raise ValueError(f"{name} must be a tensor with a leading dimension of {len(first)}, as {first_name} is")
+        members = [read(*(None if x is None else x[e] for x in tensors.values())) for e in range(len(first))]
+        return cls._from_plain(stacked(members))
+
+    def _operands(self) -> tuple[Any, ...]:
+        """What the grouped operators take in its place."""
+        return self._packed
 
     @classmethod
     def from_codes(
@@ -53,12 +70,13 @@ class QuantizedWeight:
         version: int = 1,
     ) -> "QuantizedWeight":
         """From a GPTQ layer, with or without act-order. `version` is 2 where `checkpoint_format` is "gptq_v2"."""
-        return cls._from_plain(checkpoints.read_gptq(qweight, qzeros, scales, g_idx, bits, group_size, version))
+        read = partial(checkpoints.read_gptq, bits=bits, group_size=group_size, version=version)
+        return cls._read(read, qweight=qweight, qzeros=qzeros, scales=scales, g_idx=g_idx)
 
     @classmethod
     def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None) -> "QuantizedWeight":
         """From a 4-bit AWQ layer whose `version` is "gemm"."""
-        return cls._from_plain(checkpoints.read_awq(qweight, qzeros, scales, group_size))
+        return cls._read(partial(checkpoints.read_awq, group_size=group_size), qweight=qweight, qzeros=qzeros, scales=scales)
 
     @classmethod
     def from_compressed_tensors(
@@ -73,19 +91,24 @@ class QuantizedWeight:
         weight_g_idx: Tensor | None = None,
     ) -> "QuantizedWeight":
         """From a compressed-tensors layer in the "pack-quantized" format."""
-        plain = checkpoints.read_compressed_tensors(
-            weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx, bits, group_size
-        )
-        return cls._from_plain(plain)
+        shape = weight_shape
+        if isinstance(weight_packed, Tensor) and weight_packed.ndim == 3:  # it may be (E, N, K), or each expert's (N, K)
+            shape = checkpoints.member_shape(weight_shape)
+
+        def read(packed: Tensor, scale: Tensor, zero_point: Tensor | None, g_idx: Tensor | None) -> Plain:
+            return checkpoints.read_compressed_tensors(packed, scale, shape, zero_point, g_idx, bits, group_size)
+
+        tensors = {"weight_packed": weight_packed, "weight_scale": weight_scale}
+        return cls._read(read, **tensors, weight_zero_point=weight_zero_point, weight_g_idx=weight_g_idx)
 
     @classmethod
     def from_mixed_dtypes(cls, weight: Tensor, scale: Tensor) -> "QuantizedWeight":
         """From the reordered weight and the scale that `torch._mixed_dtypes_linear` takes."""
-        return cls._from_plain(checkpoints.read_mixed_dtypes(weight, scale))
+        return cls._read(checkpoints.read_mixed_dtypes, weight=weight, scale=scale)
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((self._packed.out_features, self._packed.in_features))
+        return torch.Size((*self._packed.words.shape[:-2], self._packed.out_features, self._packed.in_features))
 
     @property
     def bits(self) -> int:
@@ -105,7 +128,7 @@ class QuantizedWeight:
         return self._dtype
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The [N, K] matrix (code - zero) * scale, in `dtype` or else the weight's own."""
+        """The values (code - zero) * scale, in `dtype` or else the weight's own."""
         dtype = self._dtype if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype is {dtype!r}; it must be a floating-point dtype")
@@ -162,7 +185,7 @@ class QuantizedWeight:
 
 
 def quantize(weight: Tensor, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = True) -> QuantizedWeight:
-    """Round `weight[N, K]` to the nearest codes, with a scale for each `group_size` inputs of an output.
+    """Round `weight[N, K]` or `[E, N, K]` to the nearest codes, with a scale for each `group_size` inputs of an output.
 
     A `group_size` of None gives one scale an output. `symmetric=False` gives each scale a zero point.
     """
@@ -218,6 +241,8 @@ def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
     words, scales, zeros, permutation, out_features, in_features, bits, group_size = packed
+    if words.ndim != 2:
+        raise ValueError("weight is a stack of experts; it must be one matrix. A stack is for `grouped_matmul` and `moe`")
     if input.ndim == 0 or input.shape[-1] != in_features:
         raise ValueError(f"input has shape {list(input.shape)}; it must be [..., {in_features}], the weight's K")
     if input.device != words.device:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from tir_kernels.specs.attention import RowsConfig
 from tir_kernels.specs.kernel import BYTES, FLOATS, HALVES, LINE, ROUNDING, Spec, TensorCoreConfig, one_of
 
-ACTIVATIONS = ("relu", "gelu", "silu")
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 ALIGNMENTS = (2, 4, 8, 16)
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128, 256, None)
@@ -97,6 +97,18 @@ class Codes(Spec):
     zero_points: bool = False
     scale_dtype: str = one_of(FLOATS, "float16")
 
+    def product_bytes(self, config: GemmConfig, exchanges_sums: bool = False) -> int:
+        """The shared memory of a product with these codes."""
+        item, tile, slots = BYTES[self.dtype], config.rows * config.cols, config.stages * config.slices
+        groups = config.cols * config.depth // min(self.group_size or config.depth, config.depth)  # of a stage
+        operands = config.rows * config.depth * item + config.cols * config.depth * self.bits // 8
+        factors = [groups * BYTES[self.scale_dtype], groups] if self.zero_points else [groups * BYTES[self.scale_dtype]]
+        sums = config.slices * tile * 4
+        if config.specialized:  # TMA starts each of its tiles on a line
+            result = sums if config.slices > 1 or exchanges_sums else tile * item
+            return config.specialized_bytes(0, slots * operands, result, *(slots * max(size, LINE) for size in factors))
+        return max(slots * (operands + sum(factors)) + ROUNDING, sums)
+
 
 @dataclass(frozen=True)
 class QuantizedMatmul(Codes, Product, Epilogue):
@@ -104,18 +116,12 @@ class QuantizedMatmul(Codes, Product, Epilogue):
     accumulators = 2  # a group's sums, which are scaled and added to the total
 
     def shared_bytes(self, config: GemmConfig) -> int:
-        item, tile, slots = BYTES[self.dtype], config.rows * config.cols, config.stages * config.slices
-        groups = config.cols * config.depth // min(self.group_size or config.depth, config.depth)  # of a stage
-        operands = config.rows * config.depth * item + config.cols * config.depth * self.bits // 8
-        factors = [groups * BYTES[self.scale_dtype], groups] if self.zero_points else [groups * BYTES[self.scale_dtype]]
-        sums = config.slices * tile * 4
-        if config.specialized:  # TMA starts each of its tiles on a line
-            result = sums if config.slices > 1 else tile * item
-            return config.specialized_bytes(0, slots * operands, result, *(slots * max(size, LINE) for size in factors))
-        return max(slots * (operands + sum(factors)) + ROUNDING, sums)
+        return self.product_bytes(config)
 
 
 @dataclass(frozen=True)
 class Dequantize(Codes):
     operator = "dequantize"
     config_type = RowsConfig
+
+    stacked: bool = False  # all tensors have a leading axis of experts

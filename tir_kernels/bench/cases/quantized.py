@@ -24,12 +24,12 @@ class WeightFormat:
     zero_points: bool = False
     dtype: torch.dtype = torch.float16
 
-    def draw(self, n: int, k: int, device: torch.device) -> Codes:
+    def draw(self, n: int, k: int, device: torch.device, stack: tuple[int, ...] = ()) -> Codes:
         """Every code is as likely as any other, and the weights are of the order of 1."""
         draw_codes = partial(torch.randint, 2**self.bits, dtype=torch.uint8, device=device)
-        groups = (n, -(-k // self.group_size) if self.group_size else 1)
+        groups = (*stack, n, -(-k // self.group_size) if self.group_size else 1)
         scales = ((torch.rand(groups, device=device) + 0.5) / 2**self.bits).to(self.dtype)
-        return draw_codes((n, k)), scales, draw_codes(groups) if self.zero_points else None
+        return draw_codes((*stack, n, k)), scales, draw_codes(groups) if self.zero_points else None
 
     def pack(self, codes: Codes) -> tk.QuantizedWeight:
         return tk.QuantizedWeight.from_codes(*codes, bits=self.bits, group_size=self.group_size)

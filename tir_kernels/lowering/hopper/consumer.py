@@ -16,7 +16,7 @@ from tir_kernels.intrinsics.warp import GROUP, LOCAL, SHARED
 from tir_kernels.lowering import barriers, marks
 from tir_kernels.lowering.hopper.order import STEADY
 from tir_kernels.lowering.hopper.program import Code, is_load, reads, run, unit, writes
-from tir_kernels.lowering.hopper.rings import FULL, Ring, Rings
+from tir_kernels.lowering.hopper.rings import Ring, Rings
 from tir_kernels.lowering.ir import (
     buffers,
     find,
@@ -84,7 +84,9 @@ class Consumer:
         products = [n for n, stmt in enumerate(program) if mark(stmt, marks.PRODUCT)]
         for n, stmt in enumerate(program):
             if is_load(stmt):
-                code += self.rings.filled_by(stmt).take(FULL)
+                code += self.rings.filled_by(stmt).receive()
+            elif mark(stmt, marks.LOOK_UP):  # the producer's business
+                continue
             elif mark(stmt, SCAN):
                 code += [] if mark(stmt, STEADY) else self.wait(0)
                 running = len(self.running)  # an iteration must end with as many products running as it began with

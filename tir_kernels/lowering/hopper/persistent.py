@@ -17,11 +17,13 @@ from tir_kernels.lowering.tiles import TileOrder
 
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
 REGISTERS_FOR_RUNS = REGISTERS | {2: (56, 224)}  # a producer that looks up each box's address needs more
+GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152), 4: (56, 104)}  # such a producer's threads each hold their rows
 
 
 class Grid:
     def __init__(self, launch: Launch, body: Stmt) -> None:
         self.launch, self.loops, self.ranks = launch, list(launch.grid), []
+        self.gathers = any(mark(loop, marks.GATHER) for loop in find(body, For))  # all the producer's threads then run
         self.differing: set[Var] = set()  # the values that differ within a cluster
         launch.cluster = max(int(mark(loop, marks.CLUSTER) or 1) for loop in launch.grid)
         self.rank = tirx.truncmod(launch.block, launch.cluster)
@@ -42,7 +44,7 @@ class Grid:
 
     def sharers(self, load: Stmt) -> int:
         """How many blocks want just this tile."""
-        return 1 if mentions(load, self.differing) else self.launch.cluster
+        return 1 if mark(load, marks.GATHER) or mentions(load, self.differing) else self.launch.cluster
 
     def each_tile(self, body: Stmt) -> Stmt:
         """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""
@@ -62,13 +64,17 @@ class Grid:
         """A warp's number in the producer's warpgroup, which comes after the consumers'."""
         return self.warp - self.launch.threads // WARP
 
+    def by_issuers(self, code: Code, issuers: int = 1) -> Stmt:
+        """Run by one thread of each of the producer's first so many warps."""
+        is_issuer = self.warp == self.launch.threads // WARP if issuers == 1 else self.issuer < issuers
+        return when([is_issuer], when([T.cuda.elect_sync() != 0], run(code)))
+
     def assemble(self, once: Code, reset: Code, producer: Code, consumer: Code, issuers: int) -> Stmt:
-        """One thread of each of the first `issuers` warps runs the producer's program."""
-        launch, groups, warp = self.launch, self.launch.threads // GROUP, self.warp
-        is_issuer = warp == launch.threads // WARP if issuers == 1 else self.issuer < issuers
-        producer = [when([is_issuer], when([T.cuda.elect_sync() != 0], run(producer)))]
+        launch, groups = self.launch, self.launch.threads // GROUP
+        producer = [*producer] if self.gathers else [self.by_issuers(producer, issuers)]
         if groups > 1:
-            few, many = (REGISTERS if issuers == 1 else REGISTERS_FOR_RUNS)[groups]
+            budgets = GATHERING_REGISTERS if self.gathers else REGISTERS if issuers == 1 else REGISTERS_FOR_RUNS
+            few, many = budgets[groups]
             producer.insert(0, T.ptx.setmaxnreg.dec.sync.aligned.u32(few))
             consumer = [T.ptx.setmaxnreg.inc.sync.aligned.u32(many), *consumer]
         return run(
@@ -76,7 +82,7 @@ class Grid:
                 *reset,
                 when([launch.thread == 0], run([*once, T.ptx.fence.mbarrier_init.release.cluster()])),
                 T.cuda.cluster_sync() if launch.cluster > 1 else T.cuda.cta_sync(),
-                IfThenElse(warp >= launch.threads // WARP, run(producer), run(consumer)),
+                IfThenElse(self.warp >= launch.threads // WARP, run(producer), run(consumer)),
             ]
         )
 

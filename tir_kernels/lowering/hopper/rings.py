@@ -1,7 +1,7 @@
 """Loads by TMA, through rings of tiles. Each slot has two mbarriers: one says that it is full, the other empty."""
 
 import math
-from itertools import groupby
+from itertools import groupby, product
 
 from tvm import tirx
 from tvm.ir import Call, Expr, TensorLoad, Var
@@ -12,6 +12,7 @@ from tvm_ffi import structural_equal
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.intrinsics.warp import GROUP, LOCAL, SHARED, WARP
 from tir_kernels.lowering import marks
+from tir_kernels.lowering.barriers import commit, wait
 from tir_kernels.lowering.hopper.persistent import Grid
 from tir_kernels.lowering.hopper.places import address
 from tir_kernels.lowering.hopper.program import Code, is_load, run, unit, writes
@@ -63,16 +64,23 @@ class Ring:
         self.tiles = {tile: self.ring_of(tile) for tile in buffers(load, SHARED, BufferStore)}
         self.state = tirx.decl_buffer([3], "uint32", "ring", scope=LOCAL, layout=None)
         self.slot = self.state[SLOT].astype("int32")
+        self.gathers = any(mark(nest, marks.GATHER) for nest in statements(load.body))
         self.sharers = max(grid.sharers(nest) for nest in statements(load.body))
         # One thread would take longer to find and start a tile's many small boxes than the consumers take to use it.
-        self.issuers = math.gcd(GROUP // WARP, *map(self.runs, statements(load.body)))
+        self.issuers = 1 if grid.gathers else math.gcd(GROUP // WARP, *map(self.runs, statements(load.body)))
+
+    def box_of(self, nest: For) -> Box:
+        """Rows that are not evenly spaced in their tensor, as in a paged cache, take a box for each run that is."""
+        (*_, down, across), (store,) = find(nest, For), find(nest, BufferStore)
+        rows, cols = int(down.extent) // self.grid.sharers(nest), int(across.extent)
+        if not (panel := panel_of(store.buffer)):
+            return Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
+        box = Box(rows, panel, panel * item_bytes(store.buffer))
+        return self.maps.longest_run(store.value.args[1], down.loop_var, across.loop_var, box, SHORTEST_RUN)
 
     def runs(self, nest: For) -> int:
-        """Rows that are unevenly spaced in their tensor, as a paged cache's are, take a box for each even run."""
-        (*_, down, across), (store,) = find(nest, For), find(nest, BufferStore)
-        if not panel_of(store.buffer) or self.maps.is_box(store.value.args[1], down.loop_var, across.loop_var):
-            return 1
-        return int(down.extent) // self.grid.sharers(nest) // SHORTEST_RUN
+        box, rows = self.box_of(nest), int(find(nest, For)[-2].extent) // self.grid.sharers(nest)
+        return rows // box.rows if box.swizzle else 1
 
     def ring_of(self, tile: Buffer) -> Buffer:
         """TMA writes only from the start of a line."""
@@ -93,6 +101,10 @@ class Ring:
             BufferStore(self.state, taken + T.uint32(1), [TAKEN]),
         ]
 
+    def receive(self) -> Code:
+        """A consumer's `take`. Unlike TMA, cp.async writes through the generic proxy, and wgmma reads through the other."""
+        return [*self.take(FULL), *([T.ptx.fence.proxy.async_.shared__cta()] if self.gathers else [])]
+
     def release(self) -> Code:
         """Each warp tells the producer of every block that fills the slot."""
         returned, lane = self.state[RETURNED], self.launch.digit(1, WARP)
@@ -108,34 +120,40 @@ class Ring:
         return [*arrive, BufferStore(self.state, returned + T.uint32(1), [RETURNED])]
 
     def fill(self, load: For) -> Code:
-        """Each issuer starts its share of the boxes. Bytes may arrive before the first has announced them all."""
-        expected = T.uint32(sum(map(size_bytes, self.tiles)))
-        announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(self.barrier(FULL, self.slot), expected)
+        """Each issuer starts its share of the boxes. Bytes may arrive before the first has announced them all.
+
+        TMA cannot gather. So each of the producer's threads copies its share of such tiles, and arrives once it lands.
+        """
+        gathers = [rebuilt(nest, **{marks.RING: 0}) for nest in statements(load.body) if mark(nest, marks.GATHER)]
+        boxed = [nest for nest in statements(load.body) if not mark(nest, marks.GATHER)]
+        gathered, full = writes(sequence(gathers)), self.barrier(FULL, self.slot)
+        expected = T.uint32(sum(size_bytes(tile) for tile, ring in self.tiles.items() if ring not in gathered))
+        announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, expected)
         if self.issuers > 1:
             announce = when([self.grid.issuer == 0], run([announce]))
-        look_ups, copies = read_ahead(sequence(self.boxes(nest) for nest in statements(load.body)))
-        return [*look_ups, *self.take(EMPTY), announce, copies]
+        look_ups, copies = read_ahead(sequence(map(self.boxes, boxed)))
+        if not gathers:
+            return [*look_ups, *self.take(EMPTY), announce, copies]
+        arrival = T.ptx["cp.async.mbarrier.arrive.noinc.shared.b64"](full)
+        return [*look_ups, *self.take(EMPTY), self.grid.by_issuers([announce, copies]), *gathers, arrival]
 
     def boxes(self, nest: For) -> Stmt:
         """A box for each panel and run. Blocks that want the same tile each fetch some of its rows for all."""
         (*lead, down, across), (store,), sharers = find(nest, For), find(nest, BufferStore), self.grid.sharers(nest)
-        (inside, source, _), panel = store.value.args, panel_of(store.buffer)
+        (inside, source, _), box = store.value.args, self.box_of(nest)
         rows, cols, i, j = int(down.extent) // sharers, int(across.extent), down.loop_var, across.loop_var
-        if panel:
-            box = Box(rows // self.runs(nest), panel, panel * item_bytes(store.buffer))
-        else:
-            box = Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
         arguments = [self.barrier(FULL, self.slot), *([T.uint16(2**sharers - 1)] if sharers > 1 else [])]
-        within, share, code = self.maps.row_of(box), rows // self.issuers, []
+        within, along = self.maps.index_below(box.rows), self.maps.index_below(box.cols)
+        share, code = rows // self.issuers, []
         top = self.grid.rank * rows if sharers > 1 else 0
         if self.issuers > 1:
             top += self.grid.issuer * share
-        for first in range(0, share, box.rows):
-            row = {i: top + first + within}
-            operands = self.maps.operands(substitute(source, row), substitute(inside, row), within, j, box)
+        for first, column in product(range(0, share, box.rows), range(0, cols, box.cols)):
+            at = {i: top + first + within, j: column + along}
+            operands = self.maps.operands(substitute(source, at), substitute(inside, at), within, along, box)
             name = LOAD.format(len(operands) - 1) + (".multicast::cluster" if sharers > 1 else "")
-            copy = T.ptx[name](address(substitute(store.buffer[tuple(store.indices)], row)), *operands, *arguments)
-            code += [substitute(copy, {within: 0, j: column}) for column in range(0, cols, box.cols)]
+            copy = T.ptx[name](address(substitute(store.buffer[tuple(store.indices)], at)), *operands, *arguments)
+            code.append(substitute(copy, {within: 0, along: 0}))
         boxes = run(code)
         for loop in reversed(lead):
             boxes = For(loop.loop_var, 0, loop.extent, ForKind.UNROLLED, boxes)
@@ -187,7 +205,7 @@ class Rings:
             T.ptx.mbarrier.init.shared.b64(ring.barrier(kind, slot), T.uint32(count))
             for ring in self.all
             for slot in range(ring.slots)
-            for kind, count in ((FULL, 1), (EMPTY, self.warps * ring.sharers))
+            for kind, count in ((FULL, 1 + GROUP * ring.gathers), (EMPTY, self.warps * ring.sharers))
         ]
 
     def reset(self) -> Code:
@@ -201,14 +219,18 @@ class Rings:
                 ring = self.filled_by(stmt)
                 filling = ring.fill(stmt)
                 # A warp with no share of a ring must not wait for its slots either: nothing would wait for that warp.
-                is_shared = ring.issuers == self.issuers
-                code += filling if is_shared else [when([self.grid.issuer < ring.issuers], run(filling))]
+                if self.grid.gathers and not ring.gathers:
+                    filling = [self.grid.by_issuers(filling)]
+                elif ring.issuers < self.issuers:
+                    filling = [when([self.grid.issuer < ring.issuers], run(filling))]
+                code += filling
             elif mark(stmt, SCAN):
                 code.append(rebuilt(stmt, self.produce(stmt.body)))
-            elif isinstance(stmt, Bind):
+            elif isinstance(stmt, Bind) or mark(stmt, marks.LOOK_UP):
                 code.append(stmt)
         return run(code)
 
     def drain(self) -> Code:
-        """A block must outlive the last arrivals of its cluster's other blocks."""
-        return [part for ring in self.all if ring.sharers > 1 for part in ring.take(EMPTY) * ring.slots]
+        """A block must outlive the last arrivals of its cluster's other blocks, and a thread its cp.async."""
+        code = [part for ring in self.all if ring.sharers > 1 for part in ring.take(EMPTY) * ring.slots]
+        return [*code, commit(), wait(0)] if any(ring.gathers for ring in self.all) else code

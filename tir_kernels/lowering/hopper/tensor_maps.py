@@ -42,11 +42,20 @@ class TensorMaps:
     def prefetch(self) -> Code:
         return [T.ptx.prefetch.tensormap(T.address_of(handle)) for handle in self.known.values()]
 
-    def row_of(self, box: Box) -> Var:
-        """A new variable for a row of the box."""
-        row = Var("row", "int32")
-        self.analyzer.bind(row, Range.from_min_extent(0, box.rows))
-        return row
+    def index_below(self, extent: int) -> Var:
+        """A new variable for a row or a column of a box."""
+        index = Var("index", "int32")
+        self.analyzer.bind(index, Range.from_min_extent(0, extent))
+        return index
+
+    def longest_run(self, element: TensorLoad, i: Var, j: Var, box: Box, shortest: int) -> Box:
+        """The box with its rows halved until they are evenly spaced, or else with the `shortest` run of them."""
+        while box.rows > shortest:
+            row, col = self.index_below(box.rows), self.index_below(box.cols)
+            if self.is_box(substitute(element, {i: row, j: col}), row, col):
+                break
+            box = replace(box, rows=box.rows // 2 if box.rows % (2 * shortest) == 0 else shortest)
+        return box
 
     def is_box(self, element: TensorLoad, i: Var, j: Var) -> bool:
         """Whether i and j step along the tensor's last two axes, and move nothing else."""

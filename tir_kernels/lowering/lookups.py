@@ -1,0 +1,48 @@
+"""Gathered rows: a copy whose rows are looked up in a tensor keeps them in registers.
+
+Left inside the copy, each look-up would be repeated at every step, and each cp.async would wait for its own.
+"""
+
+from tvm import tirx
+from tvm.tirx import BufferStore, For, ForKind, Stmt
+
+from tir_kernels.definitions.blocks import SCAN
+from tir_kernels.intrinsics.warp import LOCAL
+from tir_kernels.lowering import marks
+from tir_kernels.lowering.ir import find, mark, mentions, rebuilt, rewrite, rewrite_marked, sequence, statements
+
+
+def split_off(nest: For) -> tuple[For, For]:
+    """The nest that looks a thread's rows up, and the copy that takes them from there."""
+    (store,) = find(nest, BufferStore)
+    inside, element, zero = store.value.args
+    *outer, row, col = element.indices
+    loops = [loop for loop in find(nest, For) if mentions(row, {loop.loop_var})]
+    rows = tirx.decl_buffer([1, *(loop.extent for loop in loops)], "int32", "rows", scope=LOCAL, layout=None)
+    at = [0, *(loop.loop_var for loop in loops)]
+    look_up: Stmt = BufferStore(rows, row, at)
+    for loop in reversed(loops):
+        look_up = For(loop.loop_var, 0, loop.extent, ForKind.UNROLLED, look_up)
+    look_up = For(tirx.Var("once", "int32"), 0, 1, ForKind.UNROLLED, look_up, None, {marks.LOOK_UP: 1})
+    value = tirx.if_then_else(inside, element.source[(*outer, rows[tuple(at)], col)], zero)
+    return look_up, rewrite(nest, BufferStore, lambda _: BufferStore(store.buffer, value, store.indices))
+
+
+def hoist_look_ups(body: Stmt) -> Stmt:
+    """Ahead of the scan, if all its steps take the same rows. Else a producer looks them up before it waits for a slot."""
+
+    def hoist(scan: For) -> Stmt:
+        ahead, early, steps = [], [], []
+        for stmt in statements(scan.body):
+            if mark(stmt, marks.GATHER):
+                look_up, copy = split_off(stmt)
+                if not mentions(look_up, {scan.loop_var}):
+                    ahead.append(look_up)
+                    stmt = copy
+                elif mark(stmt, marks.RING):
+                    early.append(look_up)
+                    stmt = copy
+            steps.append(stmt)
+        return sequence([*ahead, rebuilt(scan, sequence([*early, *steps]))]) if ahead or early else scan
+
+    return rewrite_marked(body, SCAN, hoist)
