@@ -7,6 +7,7 @@ import inspect
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from tir_kernels import runtime
+from tir_kernels.integrations.transformers import NAME
 from tir_kernels.quantization import QuantLinear
+from tir_kernels.quantization.experts import is_experts
 
 TOKENS = 8  # in a made-up sequence
 
@@ -91,7 +94,7 @@ def rehearse(call: Call, backward: bool) -> None:
 
 
 def made_up_calls(model: nn.Module) -> Iterator[Call]:
-    """For the outermost transformers models that take text and images, and for each quantized layer."""
+    """For the outermost transformers models that take text and images, and for each quantized layer and layer of experts."""
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "main_input_name")]
     if reader := next((x for x in models if x.main_input_name == "input_ids"), None):
         yield from (Call(reader, inputs) for inputs in texts(reader))
@@ -104,6 +107,20 @@ def made_up_calls(model: nn.Module) -> Iterator[Call]:
         if isinstance(layer, QuantLinear) and (weight := layer.weight).device.type != "meta":
             rows = torch.zeros(TOKENS, layer.in_features, dtype=weight.dtype, device=weight.device)
             yield Call(layer, {"input": rows.requires_grad_()})
+        elif is_experts(layer) and layer.config._experts_implementation == NAME:
+            yield from (Call(layer, inputs) for inputs in routings(layer))
+
+
+def routings(experts: Any) -> Iterator[dict[str, Tensor]]:
+    """One token, whose choices are not sorted, and enough that they are. Routers give their weights in either dtype."""
+    down = experts.down_proj
+    if down.device.type == "meta":
+        return
+    names, width = list(inspect.signature(type(experts).forward).parameters)[1:], down.shape[1 + experts.is_transposed]
+    for tokens, dtype in product((1, 1 + len(down)), {down.dtype, torch.float32}):
+        x = torch.zeros(tokens, width, dtype=down.dtype, device=down.device, requires_grad=True)
+        ids = torch.zeros(tokens, 1, dtype=torch.long, device=down.device)
+        yield dict(zip(names, (x, ids, torch.ones_like(ids, dtype=dtype, requires_grad=True)), strict=False))
 
 
 def takes_plain_images(model: Any) -> bool:

@@ -66,7 +66,8 @@ def compute(
     if not (layer.experts and layer.ids.numel()):
         return tuple(x.zero_() for x in allocate(grad, before, offsets, tokens, rows, wanted, *arguments))
     grad_in_vectors = in_vectors(grad)
-    chosen, order = (layer.ids >= 0) & (layer.ids < layer.experts), rows.long()
+    chosen = (layer.ids >= 0) & (layer.ids < layer.experts)
+    order = rows.long().clamp_(0, len(rows) - 1)  # `warm_up` leaves launches out, and with them the sort
     weights = torch.where(chosen, layer.weights.float(), 0).flatten()
     weights = torch.empty_like(weights).index_copy_(0, order, weights)
 

@@ -77,7 +77,7 @@ class Sorted(NamedTuple):
         return torch.searchsorted(self.offsets.contiguous(), torch.arange(rows, device=self.offsets.device), right=True)
 
     def gather(self, x: Tensor) -> Tensor:
-        return x if self.tokens is None else x.index_select(0, self.tokens)
+        return x if self.tokens is None else x.index_select(0, self.tokens.clamp(0, len(x) - 1))
 
 
 class Unsorted(NamedTuple):

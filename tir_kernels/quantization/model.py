@@ -1,4 +1,4 @@
-"""Swapping a model's linear layers for quantized ones."""
+"""Swapping a model's linear layers and experts for quantized ones."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -6,11 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from tir_kernels.quantization import experts
 from tir_kernels.quantization.linears import is_conv1d, is_linear, matrix_of
 from tir_kernels.quantization.module import Model, QuantLinear
 from tir_kernels.quantization.report import report
 from tir_kernels.quantization.rounding import check_options, round_to_nearest
-from tir_kernels.quantization.selection import HEAD, Left, choose_layers, read_skip, warn_of_surprises
+from tir_kernels.quantization.selection import HEAD, Left, choose_experts, choose_layers, read_skip, warn_of_surprises
 from tir_kernels.quantization.state import KEYS, read_state, write_state
 from tir_kernels.quantization.weight import QuantizedWeight, quantize
 
@@ -51,6 +52,16 @@ def quantize_model(
             replacement.register_load_state_dict_pre_hook(partial(take_float_state, symmetric))
         replacements += [(name, replacement) for name in names]
 
+    stacks = []
+    for dotted, (module, name) in choose_experts(model, skip).items():
+        try:
+            stack = experts.stack_of(module, getattr(module, name))
+            stacks.append((module, name, quantize(stack, bits=bits, group_size=group_size, symmetric=symmetric)))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{dotted}: {error}") from None
+
+    for module, name, weight in stacks:
+        experts.install(module, name, weight)
     for name, replacement in replacements:
         model.set_submodule(name, replacement)
         if name.endswith(".base_layer"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from tir_kernels.quantization.module import QuantLinear
+from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.selection import Left
 
 logger = logging.getLogger("tir_kernels")
@@ -36,7 +36,7 @@ def kind_of(module: nn.Module, weight: nn.Parameter, left: dict[Any, Left]) -> s
 
 def report(model: nn.Module, left: dict[Any, Left]) -> None:
     """Logs the bytes of the model's weights before and after, and warns if much of it is not quantized."""
-    layers = {id(layer._words): layer for layer in model.modules() if isinstance(layer, QuantLinear)}.values()
+    layers = {id(layer._words): layer._quantized() for layer in model.modules() if isinstance(layer, Holder)}.values()
     floats: Counter[str] = Counter()
     seen = set()  # a tied weight counts once
     for module in model.modules():
@@ -46,8 +46,8 @@ def report(model: nn.Module, left: dict[Any, Left]) -> None:
                 floats[kind_of(module, weight, left)] += weight.numel() * weight.itemsize
 
     kept = floats.total()
-    before = kept + sum(layer.weight.numel() * layer.weight.dtype.itemsize for layer in layers)
-    after = kept + sum(x.numel() * x.itemsize for layer in layers for x in layer.weight._packed.tensors().values())
+    before = kept + sum(layer.shape.numel() * layer.dtype.itemsize for layer in layers)
+    after = kept + sum(x.numel() * x.itemsize for layer in layers for x in layer._packed.tensors().values())
     summary = f"quantized {len(layers)} layers: the weights took {in_units(before)}, and now take {in_units(after)}"
     logger.info("%s (%d bytes, then %d)", summary, before, after)
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tir_kernels.ops.checks import HALVES
+from tir_kernels.quantization.experts import float_projections
 from tir_kernels.quantization.linears import is_customized, is_linear, matrix_of
 
 HEAD = "lm_head"  # in `skip` this stands for the output heads too, whatever their names
@@ -80,8 +81,20 @@ def choose_layers(model: nn.Module, skip: list[str]) -> tuple[dict[Any, list[str
     return {layer: names for layer, names in layers.items() if layer not in left}, left
 
 
+def choose_experts(model: nn.Module, skip: list[str]) -> dict[str, tuple[Any, str]]:
+    """The stacks of experts to quantize, by their dotted names: each one's module, and its name there."""
+    found = {}
+    for path, module in model.named_modules():
+        for name in float_projections(module):
+            dotted = f"{path}.{name}".removeprefix(".")
+            if not any(matches(entry, dotted) for entry in skip):
+                found[dotted] = module, name
+    return found
+
+
 def warn_of_surprises(model: nn.Module, skip: list[str], left: dict[Any, Left]) -> None:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    names[:0] = choose_experts(model, [])
     if unmatched := [entry for entry in skip if entry != HEAD and not any(matches(entry, name) for name in names)]:
         warnings.warn(
             f"skip holds {', '.join(map(repr, unmatched))}, which matches no module. An entry is whole parts of a "

@@ -16,12 +16,12 @@ NAME = "tir_kernels"
 
 
 def register_transformers() -> None:
-    """Makes `attn_implementation="tir_kernels"`, and models that we quantized and saved, known to transformers."""
+    """Makes "tir_kernels" an `attn_implementation` and an `experts_implementation`, and lets our saved models load."""
     if find_spec("transformers") is None:
         raise ModuleNotFoundError("transformers is not installed: pip install 'tir-kernels[transformers]'")
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    from tir_kernels.integrations.transformers import quantizer  # noqa: F401, as importing it registers it
+    from tir_kernels.integrations.transformers import experts, quantizer  # noqa: F401, as importing them registers them
     from tir_kernels.integrations.transformers.attention import attention_forward
     from tir_kernels.integrations.transformers.batching import accept_in_continuous_batching
     from tir_kernels.integrations.transformers.families import check_families_on_loading
@@ -43,7 +43,7 @@ def quantize_model(
     symmetric: bool = True,
     skip: Iterable[str] = (HEAD,),
 ) -> Model:
-    """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, in place.
+    """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, and quantize its experts, in place.
 
     An entry of `skip` is one or more whole parts of a dotted name, such as "layers.0", or a glob. It spares that module
     with all inside it; "lm_head" also spares an output head of another name. The other options are those of `quantize`.
@@ -53,9 +53,11 @@ def quantize_model(
     quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, skip=skip)
     classes = {base for module in model.modules() for base in type(module).__mro__}
     if any(kind.__module__.startswith(("transformers.models.", "transformers.modeling_utils")) for kind in classes):
+        from tir_kernels.integrations.transformers.experts import switch_quantized_experts
         from tir_kernels.integrations.transformers.quantizer import adopt
         from tir_kernels.integrations.transformers.saving import mark_if_a_part
 
+        switch_quantized_experts(model)
         adopt(model, QuantizationConfig(bits, group_size, symmetric, skip))
         mark_if_a_part(model)
     return model

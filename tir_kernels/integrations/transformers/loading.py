@@ -7,9 +7,8 @@ to replace, so no float weight ever exists.
 
 import copy
 import os
-import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
@@ -18,19 +17,15 @@ from transformers.quantizers import AutoQuantizationConfig
 
 from tir_kernels.integrations.transformers import NAME
 from tir_kernels.integrations.transformers.config import QuantizationConfig
+from tir_kernels.integrations.transformers.experts import switch_quantized_experts
 from tir_kernels.integrations.transformers.families import has_its_own_attention
 from tir_kernels.integrations.transformers.files import Tensors, folder_of, read_json
 from tir_kernels.integrations.transformers.quantizer import adopt
 from tir_kernels.integrations.transformers.schemes import SAVED, Scheme, take_scheme
+from tir_kernels.integrations.transformers.stacking import Layer, stack_experts
 from tir_kernels.ops.checks import HALVES
-from tir_kernels.quantization import QuantizedWeight, QuantLinear
+from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts
 from tir_kernels.quantization.linears import is_linear, matrix_of
-
-
-class Layer(NamedTuple):
-    name: str  # in the checkpoint
-    weight: QuantizedWeight
-    bias: Tensor | None
 
 
 def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtype | None, revision: str | None) -> Any:
@@ -55,7 +50,12 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
     state = {name: tensors[name] for name in tensors if name not in read}
     with torch.device("meta"):
         skeleton = kind._from_config(copy.deepcopy(config))
+    try:
+        stacks = stack_experts(layers, skeleton)
+    except ValueError as error:
+        raise ValueError(f"{folder}: {error}") from None
     stand_ins = add_stand_ins(state, layers, skeleton, dtype)
+    state |= {stack.name: torch.zeros((), dtype=dtype).expand(stack.weight.shape) for stack in stacks}
     families = {type(x).__module__ for x in skeleton.modules() if isinstance(x, transformers.PreTrainedModel)}
     model, report = kind.from_pretrained(
         None,
@@ -71,6 +71,10 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
     check_report(folder, report)
     model.is_quantized = False  # as after `quantize_model`: see `adopt`
     replace_layers(folder, model, stand_ins, dtype)
+    for stack in stacks:
+        path, _, name = stack.name.rpartition(".")
+        experts.install(model.get_submodule(path), name, QuantizedWeight(stack.weight._packed, dtype))
+    switch_quantized_experts(model)
     adopt(model, options_of(first))
     if model.can_generate() and (generation := folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(generation))
@@ -133,8 +137,6 @@ def layer_names(folder: Path, scheme: Scheme, tensors: Tensors) -> list[str]:
         )
     if not names:
         raise ValueError(f"{folder} has no tensor named *{mark}, though its config says that it is quantized")
-    if scheme is not SAVED and (expert := next((x for x in names if re.search(r"\.experts\.\d+\.", x)), None)):
-        raise ValueError(f"{folder}: {expert} is a quantized expert, which is not supported: transformers fuses them")
     return names
 
 

@@ -3,7 +3,7 @@
 The model is built with its ordinary linear layers, on the meta device. transformers reads, renames and places the
 checkpoint's tensors, and hands us each weight that is quantized or is to be. We hand back the packed codes as a
 parameter of that layer, so that they are placed or offloaded as any weight is. When all is loaded, each such layer
-becomes a `QuantLinear`.
+becomes a `QuantLinear`. Stacks of experts take the same way, in a child module that is made for them.
 """
 
 import re
@@ -19,11 +19,13 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tir_kernels.integrations.transformers import NAME, config, saving
-from tir_kernels.quantization import QuantizedWeight, QuantLinear, quantize
-from tir_kernels.quantization.layout import is_distributed
+from tir_kernels.integrations.transformers.experts import switch_quantized_experts
+from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts, quantize
+from tir_kernels.quantization.holder import Holder
+from tir_kernels.quantization.layout import Packed, is_distributed
 from tir_kernels.quantization.linears import is_linear, matrix_of
 from tir_kernels.quantization.report import report
-from tir_kernels.quantization.selection import Left, choose_layers, warn_of_surprises
+from tir_kernels.quantization.selection import Left, choose_experts, choose_layers, warn_of_surprises
 from tir_kernels.quantization.state import KEYS, read_state
 
 VERSION = 1  # of the entry in config.json
@@ -67,8 +69,9 @@ class Arrival(ConversionOps):
     def convert(self, input_dict: dict[str, Any], full_layer_name: str, model: Any, **kwargs: Any) -> dict[str, Any]:
         tensors = {key: value[0] if isinstance(value, list) else value for key, value in input_dict.items()}
         missing = kwargs["missing_keys"]
-        if state := {key: tensors[pattern] for key, pattern in saving.PATTERNS.items() if pattern in tensors}:
-            return self.hf_quantizer.receive(model, full_layer_name, state, missing)
+        for patterns in (saving.PATTERNS, *saving.STACK_PATTERNS.values()):
+            if state := {key: tensors[pattern] for key, pattern in patterns.items() if pattern in tensors}:
+                return self.hf_quantizer.receive(model, full_layer_name, state, missing)
         placed: dict[str, Tensor] = {}
         for name, tensor in tensors.items():  # a fused weight may have been split into several
             wanted = name in self.hf_quantizer.chosen
@@ -90,6 +93,7 @@ class Quantizer(HfQuantizer):
         self.dtypes: dict[str, torch.dtype] = {}  # that each parameter is to have
         self.left: dict[Any, Left] = {}
         self.arrived: dict[Any, QuantizedWeight] = {}  # by layer; the words, which the layer holds, are on meta here
+        self.arrived_stacks: dict[tuple[Any, str], QuantizedWeight] = {}  # the same, by module and name
         self.errors: list[str] = []
         self.conversions: list[Any] = []  # those of ours, which saving must not run backwards
 
@@ -111,6 +115,7 @@ class Quantizer(HfQuantizer):
                 self.left[layer] = Left.FLOAT32
             else:
                 self.chosen.add(weight)
+        self.chosen.update(choose_experts(model, skip))
         if not self.pre_quantized:
             warn_of_surprises(model, skip, self.left)
 
@@ -133,17 +138,18 @@ class Quantizer(HfQuantizer):
         collect = WeightConverter(list(saving.PATTERNS.values()), ".weight", [Arrival(self)])
         # Where a family's checkpoints have a bare "proj" for "proj.weight", its renaming made "proj.weight.codes".
         repairs = [WeightRenaming(rf"\.weight{pattern}", f".{key}") for key, pattern in saving.PATTERNS.items()]
-        self.conversions = [collect, *repairs]
-        return [collect, *weight_conversions, *repairs]
+        stacks = [WeightConverter(list(x.values()), f".{name}", [Arrival(self)]) for name, x in saving.STACK_PATTERNS.items()]
+        self.conversions = [*stacks, collect, *repairs]
+        return [*stacks, collect, *weight_conversions, *repairs]
 
     def receive(
         self, model: Any, name: str, source: Tensor | dict[str, Tensor], missing: set[str]
     ) -> dict[str, Tensor]:
         """Packs the weight called `name`, and gives the parameter that transformers is to place instead."""
-        path = name.removesuffix(".weight")
+        path, _, leaf = name.rpartition(".")
         layer = model.get_submodule(path)
         try:
-            weight = self.weight_from(layer, source)
+            weight = self.weight_from(layer, leaf, source)
         except (TypeError, ValueError) as error:
             # Raised from here, it would reach the caller as "some issues during automatic conversion".
             self.errors.append(f"{path}.{error}")
@@ -156,26 +162,32 @@ class Quantizer(HfQuantizer):
             return {}
 
         # The float weight stays as a meta tensor, which the model's own initialization may write to without effect.
-        vars(layer)["weight"] = layer._parameters.pop("weight").detach()
+        vars(layer)[leaf] = layer._parameters.pop(leaf).detach()
         placeholder = weight._packed.words.to("meta")
+        rest = QuantizedWeight(weight._packed._replace(words=placeholder), getattr(layer, leaf).dtype)
+        if is_linear(layer):
+            self.arrived[layer] = rest
+        else:
+            self.arrived_stacks[layer, leaf], path = rest, f"{path}.{experts.PREFIX}{leaf}"
+            model.set_submodule(path, layer := nn.Module())
         layer._words = nn.Parameter(placeholder, requires_grad=False)
-        self.arrived[layer] = QuantizedWeight(weight._packed._replace(words=placeholder), layer.weight.dtype)
         return {f"{path}._words": weight._packed.words}
 
-    def weight_from(self, layer: Any, source: Tensor | dict[str, Tensor]) -> QuantizedWeight:
-        if not is_linear(layer):
+    def weight_from(self, layer: Any, leaf: str, source: Tensor | dict[str, Tensor]) -> QuantizedWeight:
+        is_stack = leaf in experts.float_projections(layer)
+        if not (is_stack or is_linear(layer)):
             raise ValueError(f"weight is quantized, but the module is a {type(layer).__name__} and no linear layer")
-        expected = layer.weight
+        expected, as_quantized = getattr(layer, leaf), experts.stack_of if is_stack else matrix_of
         if isinstance(source, Tensor):
             expected = expected.to_local() if is_distributed(expected) else expected
             options = {name: getattr(self.quantization_config, name) for name in ("bits", "group_size", "symmetric")}
-            weight = quantize(matrix_of(layer, source), **options)
+            weight = quantize(as_quantized(layer, source), **options)
         elif lacking := [key for key in KEYS if key not in source]:
             raise ValueError(f"{lacking[0]} is missing")
         else:
             weight = QuantizedWeight._from_plain(read_state(source))
-        if weight.shape != (shape := matrix_of(layer, expected).shape):
-            raise ValueError(f"weight has shape {list(weight.shape)}, but by config.json it must be {list(shape)}")
+        if weight.shape != (shape := as_quantized(layer, expected).shape):
+            raise ValueError(f"{leaf} has shape {list(weight.shape)}, but by config.json it must be {list(shape)}")
         return weight
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
@@ -183,6 +195,9 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"cannot load {model.name_or_path or 'the checkpoint'}: {self.errors[0]}")
         for layer, weight in self.arrived.items():
             install(layer, weight)
+        for (module, name), weight in self.arrived_stacks.items():
+            install_stack(module, name, weight)
+        switch_quantized_experts(model)
         for name, parameter in model.named_parameters():
             # Of a quantized checkpoint, transformers 5.17 casts no tensor that it renamed.
             if parameter.dtype != self.dtypes.get(name, parameter.dtype):
@@ -205,6 +220,8 @@ class Quantizer(HfQuantizer):
         for name, layer in list(model.named_modules(remove_duplicate=False)):
             if isinstance(layer, QuantLinear):
                 model.set_submodule(name, dequantized(layer, dtype))
+            for projection, view in experts.views(layer):
+                experts.restore(layer, projection, view.dequantize(dtype))
         del model.hqq_quantized
         return model
 
@@ -235,20 +252,33 @@ def dequantized(layer: QuantLinear, dtype: torch.dtype | None) -> nn.Module:
     return linear.train(layer.training)
 
 
-def install(layer: Any, weight: QuantizedWeight) -> None:
-    """Makes a `QuantLinear` of a layer whose words transformers has placed."""
+def placed(layer: Any, weight: QuantizedWeight) -> Packed:
+    """The weight with the words that transformers has placed in the layer, and all else where they are used."""
     hook: Any = getattr(layer, "_hf_hook", None)  # accelerate's, if the model is spread over devices
     words = layer._words.data
     device = hook.execution_device if words.is_meta else words.device
     if not words.is_meta:  # offloaded words stay a parameter, which the hook fetches for each call
         del layer._words
-    packed = weight._packed.map(lambda tensor: words if tensor is weight._packed.words else tensor.to(device))
+    return weight._packed.map(lambda tensor: words if tensor is weight._packed.words else tensor.to(device))
+
+
+def install_stack(module: Any, name: str, weight: QuantizedWeight) -> None:
+    """Under expert or tensor parallelism each rank was handed its own part, and the module's `forward` wants just that."""
+    is_shard, holder = is_distributed(getattr(module, name)), getattr(module, experts.PREFIX + name)
+    experts.install(module, name, QuantizedWeight(placed(holder, weight), weight.dtype)).is_shard = is_shard
+    if hasattr(holder, "_hf_hook"):
+        holder._old_forward = experts.QuantStack.forward.__get__(holder)
+
+
+def install(layer: Any, weight: QuantizedWeight) -> None:
+    """Makes a `QuantLinear` of a layer whose words transformers has placed."""
+    packed = placed(layer, weight)
     if is_distributed(layer.weight):  # under a `tp_plan`, each rank was handed its own part of the weight
         from tir_kernels.quantization.sharding import assemble
 
         packed = assemble(packed, layer.weight)
     QuantLinear._convert(layer, QuantizedWeight(packed, weight.dtype))
-    if hook is not None:
+    if hasattr(layer, "_hf_hook"):
         layer._old_forward = QuantLinear.forward.__get__(layer)
 
 
@@ -270,7 +300,7 @@ def adopt(module: nn.Module, options: Any) -> None:
     if not isinstance(module, PreTrainedModel):
         for child in module.children():
             adopt(child, options)
-    elif any(isinstance(x, QuantLinear) for x in model.modules()) and getattr(model, "hf_quantizer", None) is None:
+    elif any(isinstance(x, Holder) for x in model.modules()) and getattr(model, "hf_quantizer", None) is None:
         model.config.quantization_config = options
         model.quantization_method = NAME
         for part in model.modules():  # a few families then call a layer, where they would read its weight

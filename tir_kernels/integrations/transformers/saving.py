@@ -14,10 +14,13 @@ from transformers.core_model_loading import (
 )
 
 from tir_kernels.quantization import QuantLinear
+from tir_kernels.quantization.experts import PREFIX, PROJECTIONS, QuantStack
+from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.state import KEYS, marker
 
 # How a converter finds each key of a state. The lookahead stands for "$", which transformers would copy into new names.
 PATTERNS = {key: rf"\.{key}(?!.)" for key in KEYS}
+STACK_PATTERNS = {name: {key: rf"\.{PREFIX}{name}{pattern}" for key, pattern in PATTERNS.items()} for name in PROJECTIONS}
 
 
 class Unchanged(ConversionOps):
@@ -54,13 +57,17 @@ def state_to_save(model: Any) -> dict[str, Tensor]:
 
     state = model.state_dict()
     for name, layer in model.named_modules(remove_duplicate=False):
-        if not isinstance(layer, QuantLinear):
+        if not isinstance(layer, Holder):
             continue
+        if isinstance(layer, QuantStack) and layer.is_shard:
+            raise ValueError(f"{name} holds only this rank's share. Save a model that was loaded in one process")
         if layer._words.is_meta:  # offloaded, which only accelerate does
             from accelerate.utils import align_module_device
 
             with align_module_device(layer):
                 state |= {key: tensor.cpu() for key, tensor in layer.state_dict(prefix=f"{name}.").items()}
+        if isinstance(layer, QuantStack):
+            continue
         # One marker stops a loader. So a layer goes without if its marker would be converted, or parted from its state.
         weight, converter = rename_source_key(f"{name}.weight", renamings, converters, reverse=True)
         codes, _ = rename_source_key(f"{name}.codes", renamings, converters, reverse=True)
