@@ -14,7 +14,17 @@ from tir_kernels.lowering.ir import item_bytes, mentions
 from tir_kernels.schedules.memory import is_gather
 from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
-from tir_kernels.schedules.threads import Warps, by_group, by_lane, by_team, by_warp, extent, in_fragments, in_rows, unroll
+from tir_kernels.schedules.threads import (
+    Warps,
+    by_group,
+    by_lane,
+    by_team,
+    by_warp,
+    extent,
+    in_fragments,
+    in_rows,
+    unroll,
+)
 from tir_kernels.specs.kernel import LINE, VECTOR
 
 

@@ -43,13 +43,16 @@ def command_line(description: str | None, layers: int) -> argparse.ArgumentParse
 
 
 def make_model(
-    options: argparse.Namespace, dtype: torch.dtype = torch.float16, shape: dict[str, Any] = LLAMA_3_8B
+    options: argparse.Namespace,
+    dtype: torch.dtype = torch.float16,
+    shape: dict[str, Any] = LLAMA_3_8B,
+    family: Any = transformers.LlamaConfig,
 ) -> Any:
     layers = min(options.layers, shape["num_hidden_layers"])
     sizes = shape | (TINY if options.tiny else {}) | {"num_hidden_layers": layers}
     torch.manual_seed(0)
     with DEVICE:
-        config = transformers.LlamaConfig(**sizes, pad_token_id=0)
+        config = family(**sizes, pad_token_id=0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation="sdpa")
     card = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
     print(f"{card}, torch {torch.__version__}, transformers {transformers.__version__}, {layers} layers")

@@ -11,16 +11,19 @@ from tir_kernels.bench.cases import (
     AttentionCase,
     AttentionChainCase,
     DecodeCase,
+    GroupedCase,
     LayerCase,
     LinearCase,
     LinearChainCase,
     MatmulCase,
+    MoeCase,
     PagedCase,
     QuantizedCase,
     RepackCase,
     TrainingStepCase,
 )
 from tir_kernels.bench.cases.flex import BLOCK_MASK, FIXED_TABLE, FlexCase
+from tir_kernels.bench.cases.experts import Experts
 from tir_kernels.bench.runner import measure
 from tir_kernels.bench.suites import SUITES
 
@@ -85,6 +88,20 @@ def test_wrong_operator_gets_no_ratio(device, monkeypatch, case, operator):
 def test_programmable_case_passes_its_check_and_is_timed(device, case):
     result, _ = measure(case, timer(device), device)
     assert (result.failure, result.refusals) == (None, {})
+
+
+TINY = Experts("tiny", 4, 2, 128, 64)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "case", [GroupedCase(TINY, 20), MoeCase(TINY, 1), MoeCase(TINY, 20, 4), MoeCase(TINY, 20, backward=True)], ids=label
+)
+def test_cases_of_experts(device, monkeypatch, case):
+    test_case_passes_its_check_and_is_timed(device, case)
+    test_wrong_operator_gets_no_ratio(
+        device, monkeypatch, case, "moe" if isinstance(case, MoeCase) else "grouped_matmul"
+    )
 
 
 def test_training_step_says_that_it_needs_timm(device, monkeypatch):

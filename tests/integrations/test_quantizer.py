@@ -195,7 +195,7 @@ def test_skip_adds_to_the_head_and_the_bytes_are_reported(tmp_path, caplog):
 def test_experts_that_stay_in_16_bits_are_warned_of():
     model = small("gpt_oss", dtype=torch.float16)
     with pytest.warns(UserWarning, match=r"left in 16 bits or more: .* of experts"):
-        tk.quantize_model(model)
+        tk.quantize_model(model, skip=["lm_head", "experts"])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 import tir_kernels as tk
 from tests.ops.inputs import F32, integers, qkv, randn, shifted, transposed
 from tir_kernels.bench.cases import WeightFormat
@@ -40,6 +42,17 @@ def quantized(device, m, k, grad):
     return lambda x, bias: tk.quantized_linear(x, weight, bias, activation="gelu"), inputs
 
 
+def grouped(device):
+    return tk.grouped_matmul, [*leaves(device, (40, 72), (3, 72, 24)), integers(device, [5, 5, 33])]
+
+
+def experts(device, tokens, grad):
+    x, gate_up, down, weights = (
+        randn(device, *s, grad=grad) for s in ((tokens, 24), (3, 32, 24), (3, 24, 16), (tokens, 2))
+    )
+    return tk.moe, [x, gate_up, down, torch.randint(4, (tokens, 2)).to(device), weights]
+
+
 # Each takes a device, and gives a function and its inputs.
 CALLS = {
     "matmul": lambda d: (tk.matmul, leaves(d, (2, 1, 40, 72), (3, 72, 24))),
@@ -64,4 +77,7 @@ CALLS = {
     "merge": merge,
     "quantized": lambda d: quantized(d, 8, 264, grad=True),
     "quantized, padded": lambda d: quantized(d, 70, 203, grad=False),
+    "grouped": grouped,
+    "moe": lambda d: experts(d, 9, grad=True),
+    "moe, one token": lambda d: experts(d, 1, grad=False),
 }

@@ -92,6 +92,19 @@ def quantized_linear(rng, device):
     )
 
 
+def grouped_matmul(rng, device):
+    (M, N, K), E = product_sizes(rng), rng.choice([1, 3])
+    offsets = integers(device, sorted(rng.randint(0, M) for _ in range(E)))
+    return tk.grouped_matmul, reference.grouped_matmul, [small(device, M, K), small(device, E, K, N), offsets]
+
+
+def moe(rng, device):
+    """Quartered weights keep the sums small, since two products and a gate round on the way."""
+    (T, H, width), E, k = product_sizes(rng), rng.choice([1, 3]), size(rng, 2)
+    weights, ids = [small(device, E, 2 * width, H) / 4, small(device, E, H, width) / 4], torch.randint(E + 1, (T, k))
+    return tk.moe, reference.moe, [small(device, T, H), *weights, ids.to(device), small(device, T, k)]
+
+
 def heads(rng):
     """H, Hkv, D and Dv."""
     key_heads = rng.choice([1, 2])
@@ -178,7 +191,7 @@ def merge_attention(rng, device):
     return partial(call, tk.merge_attention), partial(call, reference.merge_attention), inputs
 
 
-PRODUCTS = [matmul, linear, addmm, quantized_linear]
+PRODUCTS = [matmul, linear, addmm, quantized_linear, grouped_matmul, moe]
 OPERATORS = [*PRODUCTS, attention, sdpa, varlen_attention, kvcache_attention, merge_attention, flex_attention]
 
 

@@ -88,6 +88,22 @@ def quantized_linear(randn: Draw) -> Errors:
     return errors(lambda x, b: tk.quantized_linear(x, packed, b), lambda x, b: F.linear(x, exact.to(x), b), x, bias)
 
 
+def grouped_matmul(randn: Draw) -> Errors:
+    x, weights = leaves(randn, (300, 200), (4, 200, 72))
+    return errors(tk.grouped_matmul, reference.grouped_matmul, x, weights, integers([141, 141, 150, 290], x))
+
+
+def moe(randn: Draw) -> Errors:
+    x, gate_up, down, weights = leaves(
+        lambda *shape, **options: randn(*shape).div_(4).requires_grad_(),
+        (77, 200),
+        (4, 144, 200),
+        (4, 200, 72),
+        (77, 2),
+    )
+    return errors(tk.moe, reference.moe, x, gate_up, down, torch.randint(5, weights.shape, device=x.device), weights)
+
+
 CHECKS: dict[str, Callable[[Draw], Errors]] = {
     check.__name__: check
     for check in (
@@ -101,6 +117,8 @@ CHECKS: dict[str, Callable[[Draw], Errors]] = {
         flex_attention,
         merge_attention,
         quantized_linear,
+        grouped_matmul,
+        moe,
     )
 }
 NO_FLOAT32 = {"quantized_linear"}

@@ -33,6 +33,11 @@ def grouped_matmul(input: Tensor, other: Tensor, offsets: Tensor) -> Tensor:
     return torch.cat([*groups, input.new_zeros(len(input) - ends[-1], other.shape[2])])
 
 
+def gated(both: Tensor, activation: str | Callable[[Tensor, Tensor], Tensor], interleaved: bool) -> Tensor:
+    gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.tensor_split(2, dim=1)
+    return ACTIVATIONS[activation](gate) * up if isinstance(activation, str) else activation(gate, up)
+
+
 def moe(
     input: Tensor,
     gate_up: Tensor,
@@ -49,9 +54,7 @@ def moe(
     for e, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         token, choice = torch.where(expert_ids == e)
         both = F.linear(input[token], first, None if gate_up_bias is None else gate_up_bias[e])
-        gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.tensor_split(2, dim=1)
-        hidden = ACTIVATIONS[activation](gate) * up if isinstance(activation, str) else activation(gate, up)
-        y = F.linear(hidden, second, None if down_bias is None else down_bias[e])
+        y = F.linear(gated(both, activation, interleaved), second, None if down_bias is None else down_bias[e])
         terms[token, choice] = (y * expert_weights[token, choice, None]).to(input.dtype)
     return terms.sum(1)
 

@@ -11,10 +11,12 @@ from tir_kernels.bench.cases import (
     AttentionChainCase,
     Case,
     DecodeCase,
+    GroupedCase,
     LayerCase,
     LinearCase,
     LinearChainCase,
     MatmulCase,
+    MoeCase,
     PagedCase,
     QuantizedCase,
     RepackCase,
@@ -22,6 +24,7 @@ from tir_kernels.bench.cases import (
     WeightFormat,
 )
 from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
+from tir_kernels.bench.cases.experts import MIXTRAL, QWEN
 from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
 
@@ -61,6 +64,12 @@ MODELS = [
     in_bfloat16(4, 1, 4096, 512, name="VAE", peers=("efficient",)),
 ]
 latent = partial(PagedCase, (4096,) * 64, key_heads=1, dim=576, latent_dim=512)
+MOE_TRAINING = [MoeCase(layer, 4096, backward=True) for layer in (QWEN, MIXTRAL)]
+
+
+def experts(title: str, bits: int | None, more: dict[str, list]) -> Suite:
+    groups = {f"T={n}": [MoeCase(layer, n, bits) for layer in (QWEN, MIXTRAL)] for n in (1, 32, 4096)} | more
+    return Suite(title, [case for same_layer in zip(*groups.values(), strict=True) for case in same_layer], groups)
 
 
 def sweep() -> Suite:
@@ -165,6 +174,10 @@ SUITES = {
     "quantized-8bit": quantized("8 bits in groups of 128", WeightFormat(bits=8), {1: (), 16: ()}),
     "quantized-repack": whole("from plain codes to the kernels' layout", [RepackCase(4096, 14336)], meters.WALL_TIME),
     "quantized-memory": whole("what a 4-bit layer keeps allocated", [LayerCase(14336, 4096)], meters.KEPT_MEMORY),
+    "moe": experts("a layer of experts", None, {"product": [GroupedCase(layer, 4096) for layer in (QWEN, MIXTRAL)]}),
+    "moe-4bit": experts("4-bit experts, against bfloat16 ones", 4, {}),
+    "moe-training": whole("a layer of experts, forward and backward", MOE_TRAINING),
+    "moe-memory": whole("the memory of those passes, gradients included", MOE_TRAINING, meters.PEAK_MEMORY),
     "host": whole(
         "the host's time for a small eager call",
         [

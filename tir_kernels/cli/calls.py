@@ -48,6 +48,18 @@ def _quantized_linear(tensors: list[Tensor], options: Options) -> Any:
     return tk.quantized_linear(input, tk.quantize(weight.detach(), bits=options.bits), *bias)
 
 
+def _grouped_matmul(tensors: list[Tensor], options: Options) -> Any:
+    input, other = tensors
+    return tk.grouped_matmul(input, other, other.new_zeros(len(other), dtype=torch.int32))
+
+
+def _moe(tensors: list[Tensor], options: Options, quantized: bool = False) -> Any:
+    input, *stacks, weights = tensors
+    gate_up, down = (tk.quantize(x.detach(), bits=options.bits) if quantized else x for x in stacks)
+    return tk.moe(input, gate_up, down, torch.zeros_like(weights, dtype=torch.int64), weights)
+
+
+MOE_OPERANDS = "input, gate_up, down and the choices, such as 32x2048 128x1536x2048 128x2048x768 32x8"
 BUILT_IN = {
     "linear": CallSyntax(
         (2, 3), "input, weight and perhaps bias, such as 16x4096 14336x4096", lambda tensors, _: tk.linear(*tensors)
@@ -69,6 +81,9 @@ BUILT_IN = {
     "quantized_linear": CallSyntax(
         (2, 3), "input, weight and perhaps bias, such as 1x4096 14336x4096", _quantized_linear
     ),
+    "grouped_matmul": CallSyntax((2,), "input and other, such as 8192x4096 8x4096x14336", _grouped_matmul),
+    "moe": CallSyntax((4,), MOE_OPERANDS, _moe),
+    "quantized_moe": CallSyntax((4,), MOE_OPERANDS, partial(_moe, quantized=True)),
 }
 
 

@@ -58,7 +58,7 @@ def info(
     dtype: Annotated[Dtype, Option(help="Of the tensors.")] = Dtype.float16,
     card: Annotated[str | None, Option(help=CARD_HELP, show_default="the device present")] = None,
     causal: Annotated[bool, Option("--causal", help="For attention.")] = False,
-    bits: Annotated[int, Option(help="For quantized_linear.")] = 4,
+    bits: Annotated[int, Option(help="For quantized_linear and quantized_moe.")] = 4,
     backward: Annotated[bool, Option("--backward", help="Include the backward pass.")] = False,
     imports: Imports = None,
 ) -> None:

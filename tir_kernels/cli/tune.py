@@ -44,7 +44,7 @@ def tune(
     ] = None,
     imports: Imports = None,
     dtype: Annotated[Dtype, Option(help="Of the tensors.")] = Dtype.float16,
-    bits: Annotated[int, Option(help="For quantized_linear.")] = 4,
+    bits: Annotated[int, Option(help="For quantized_linear and quantized_moe.")] = 4,
     backward: Annotated[bool, Option("--backward", help="Include the backward passes.")] = False,
     trials: Annotated[int, Option(help="Candidates for each shape, those of earlier runs included.", min=1)] = 64,
     seconds: Annotated[float | None, Option(help="The time budget.", min=0, show_default="none")] = None,

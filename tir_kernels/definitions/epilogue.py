@@ -1,6 +1,7 @@
 """What a matrix product does with its sums: activation(alpha * sum + beta * addend)."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -23,30 +24,39 @@ def tanh_gelu_logit(x: Expr) -> Expr:
     return x * (x * x * (2 * TANH_SCALE * TANH_CUBIC) + 2 * TANH_SCALE)
 
 
-def sigmoid_gate_slope(x: Expr, logit: Expr, logit_slope: Expr) -> Expr:
-    """Of x * sigmoid(logit)."""
-    sigmoid = 1.0 / over_sigmoid(logit)
-    return sigmoid + sigmoid * (1.0 - sigmoid) * x * logit_slope
+def activations(divide: Formula) -> dict[str | None, Formula]:
+    return {
+        None: lambda x: x,
+        "relu": lambda x: tirx.Select(x < 0.0, f32(0), x),  # not max, which would lose a NaN
+        "gelu": lambda x: x * 0.5 * (T.erf(x * math.sqrt(0.5)) + 1.0),
+        "gelu_tanh": lambda x: divide(x, over_sigmoid(tanh_gelu_logit(x))),
+        "silu": lambda x: divide(x, over_sigmoid(x)),
+    }
 
 
-ACTIVATIONS: dict[str | None, Formula] = {
-    None: lambda x: x,
-    "relu": lambda x: tirx.Select(x < 0.0, f32(0), x),  # not max, which would lose a NaN
-    "gelu": lambda x: x * 0.5 * (T.erf(x * math.sqrt(0.5)) + 1.0),
-    "gelu_tanh": lambda x: x / over_sigmoid(tanh_gelu_logit(x)),
-    "silu": lambda x: x / over_sigmoid(x),
-}
-SLOPES: dict[str | None, Formula] = {
-    None: lambda x: f32(1),
-    "relu": lambda x: tirx.Select(x <= 0.0, f32(0), f32(1)),
-    "gelu": lambda x: (
-        (T.erf(x * math.sqrt(0.5)) + 1.0) * 0.5 + x * T.exp2(x * x * (-0.5 * math.log2(math.e))) * (2 * math.pi) ** -0.5
-    ),
-    "gelu_tanh": lambda x: sigmoid_gate_slope(
-        x, tanh_gelu_logit(x), x * x * (6 * TANH_SCALE * TANH_CUBIC) + 2 * TANH_SCALE
-    ),
-    "silu": lambda x: sigmoid_gate_slope(x, x, f32(1)),
-}
+def slopes_of(divide: Formula) -> dict[str | None, Formula]:
+    """The activations' derivatives."""
+
+    def of_sigmoid_gate(x: Expr, logit: Expr, logit_slope: Expr) -> Expr:
+        """Of x * sigmoid(logit)."""
+        sigmoid = divide(f32(1), over_sigmoid(logit))
+        return sigmoid + sigmoid * (1.0 - sigmoid) * x * logit_slope
+
+    def normal_density(x: Expr) -> Expr:
+        return T.exp2(x * x * (-0.5 * math.log2(math.e))) * (2 * math.pi) ** -0.5
+
+    return {
+        None: lambda x: f32(1),
+        "relu": lambda x: tirx.Select(x <= 0.0, f32(0), f32(1)),
+        "gelu": lambda x: (T.erf(x * math.sqrt(0.5)) + 1.0) * 0.5 + x * normal_density(x),
+        "gelu_tanh": lambda x: of_sigmoid_gate(
+            x, tanh_gelu_logit(x), x * x * (6 * TANH_SCALE * TANH_CUBIC) + 2 * TANH_SCALE
+        ),
+        "silu": lambda x: of_sigmoid_gate(x, x, f32(1)),
+    }
+
+
+ACTIVATIONS = activations(operator.truediv)
 
 
 def epilogue(spec: Epilogue, rows: Expr, cols: Expr) -> Formula:

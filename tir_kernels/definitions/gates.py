@@ -1,6 +1,8 @@
 """An expert's gate, which makes one value of two, and the kernels that apply it and its derivative on their own."""
 
+import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
@@ -10,9 +12,12 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, Place, count, f32, let, narrow, sizes, tensor, tiles
-from tir_kernels.definitions.epilogue import ACTIVATIONS, SLOPES
+from tir_kernels.definitions.epilogue import activations, slopes_of
+from tir_kernels.definitions.expressions import Captured, Function
+from tir_kernels.definitions.operations import ROUGHLY
 from tir_kernels.specs import RowsConfig
 from tir_kernels.specs.experts import INTERLEAVED, Gate, GateBackward, Gating
+from tir_kernels.specs.expression import parse
 
 
 class Formulas(NamedTuple):
@@ -23,7 +28,13 @@ class Formulas(NamedTuple):
 
 
 def gate_of(spec: Gating) -> Formulas:
-    activation, slope = ACTIVATIONS[spec.activation], SLOPES[spec.activation]
+    """Declares the numbers that a traced gate takes."""
+    is_rough = spec.dtype != "float32"
+    if spec.formula:
+        function = Function(parse(spec.formula), Captured(), rough=is_rough)
+        return Formulas(function, [partial(function, output=n) for n in (1, 2)])
+    divide = ROUGHLY["div"] if is_rough else operator.truediv
+    activation, slope = activations(divide)[spec.activation], slopes_of(divide)[spec.activation]
     slopes = [lambda gate, up: slope(gate) * up, lambda gate, up: activation(gate)]
     return Formulas(lambda gate, up: activation(gate) * up, slopes)
 

@@ -72,7 +72,9 @@ class Operand:
         self.order, self.alignment, self.transform = -1 if transposed else 1, alignment, transform
         self.name, self.source = name, tensor(name, (*batches, *sizes(f"{name}_rows {name}_K")[:: self.order]), dtype)
 
-    def tiles(self, batch: Sequence[Expr], rows: int, row: Formula, stored_row: Formula | None = None, gathered: bool = False) -> Loader:
+    def tiles(
+        self, batch: Sequence[Expr], rows: int, row: Formula, stored_row: Formula | None = None, gathered: bool = False
+    ) -> Loader:
         """Gives the function that loads a step's tile, whose row i is the operand's row(i).
 
         stored_row(index, the tensor's height) says whether there is such a row in memory and which one it is, for
@@ -126,7 +128,9 @@ def gemm(spec: Gemm, config: GemmConfig, transform: Formula = lambda x: x) -> Pr
             overlap = config.specialized and not spec.a_transposed  # a stored row is entered only at a whole vector
             top, left = first_row(m, rows, M, overlap), let("left", n * cols)
             steps = Steps(config, K, sum(part), P)
-            sums = accumulate(steps, A.tiles((x, y), rows, lambda i: top + i), B.tiles((x, y), cols, lambda j: left + j))
+            sums = accumulate(
+                steps, A.tiles((x, y), rows, lambda i: top + i), B.tiles((x, y), cols, lambda j: left + j)
+            )
 
             def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
                 return T.And(top + i < M, left + j < N), (*part, x, y, top + i, left + j)

@@ -54,7 +54,9 @@ def grouped_gemm(spec: GroupedGemm, config: GemmConfig) -> PrimFunc:
         with tiles(groups.slots, count(columns.N, columns.results)) as (m, n):
             slot, left = groups.slot(m), let("left", n * columns.results)
             steps = Steps(config, tirx.Select(slot.has_weight, K, 0))
-            a = A.tiles((), rows, lambda i: slot.top + i, groups.input_rows(slot, config.specialized), spec.looks_rows_up)
+            a = A.tiles(
+                (), rows, lambda i: slot.top + i, groups.input_rows(slot, config.specialized), spec.looks_rows_up
+            )
             b = B.tiles((slot.expert,), cols, partial(columns.output, left))
             finish(slot, left, rows, steps.totals(accumulate(steps, a, b), columns.sources))
     return builder.get()
@@ -71,10 +73,15 @@ def grouped_quantized(spec: GroupedQuantized, config: GemmConfig) -> PrimFunc:
         tokens, K = narrow(*A.shape)
         with tiles(groups.slots, count(columns.N, columns.results)) as (m, n):
             slot, left = groups.slot(m), let("left", n * columns.results)
-            steps, input_row = Steps(config, tirx.Select(slot.has_weight, K, 0)), groups.input_rows(slot, config.specialized)
+            steps, input_row = (
+                Steps(config, tirx.Select(slot.has_weight, K, 0)),
+                groups.input_rows(slot, config.specialized),
+            )
             firsts = [left, columns.N + left] if spec.pairing == HALVES_PAIRED else [columns.output(left, 0)]
             outputs = quantized.Outputs(cols, firsts, (slot.expert,))
-            sums = quantized.accumulate(steps, A, lambda i: input_row(slot.top + i, tokens), weight, outputs, spec.looks_rows_up)
+            sums = quantized.accumulate(
+                steps, A, lambda i: input_row(slot.top + i, tokens), weight, outputs, spec.looks_rows_up
+            )
             finish(slot, left, rows, steps.totals(sums, columns.sources, transposed=True))
     return builder.get()
 

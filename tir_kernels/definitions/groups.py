@@ -6,7 +6,6 @@ serves any groups. Whatever is read from a tensor is clamped before it is an ind
 
 from dataclasses import dataclass
 
-from tvm import tirx
 from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer

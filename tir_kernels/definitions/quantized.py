@@ -105,7 +105,9 @@ class WeightTile:
         return self.factor(self.scales, span, *at[:-1]).astype("float32")
 
 
-def accumulate(steps: Steps, X: Buffer, row: Formula, weight: Weight, outputs: Outputs, gathered: bool = False) -> Buffer:
+def accumulate(
+    steps: Steps, X: Buffer, row: Formula, weight: Weight, outputs: Outputs, gathered: bool = False
+) -> Buffer:
     """The main loop. row(i) says whether the tile has a row i, and which of X's it is. Gives each slice's sums.
 
     The sums are kept as [outputs, tokens]: mma's shorter side then lies along the tokens, which are often few.

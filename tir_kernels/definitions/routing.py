@@ -25,7 +25,11 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
     (P, E), batch = narrow(length, experts), (*shape, config.parts)  # a thread reads `parts` ids at once
     with blocks.kernel("route") as builder:
         Ids, choices = tensor("Ids", (length,), spec.ids, dense_rows=False), scalar("choices", "int32")
-        Offsets, Rows, Tokens = integers("Offsets", (experts,)), integers("Rows", (length,)), integers("Tokens", (length,))
+        Offsets, Rows, Tokens = (
+            integers("Offsets", (experts,)),
+            integers("Rows", (length,)),
+            integers("Tokens", (length,)),
+        )
         steps = count(P, config.cols * config.parts)
 
         def choice(step: Expr, j: Expr, part: Expr) -> Expr:
@@ -61,7 +65,13 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
                 lambda i, j, other: all_earlier[i, other] + tirx.Select(other < j, all_own[i, other], 0),
             )
             last_thread = config.cols - 1
-            blocks.store("end", shape, Offsets, lambda i, j: (T.And(j == last_thread, e < E), (e,)), lambda *at: first[at] + own[at])
+            blocks.store(
+                "end",
+                shape,
+                Offsets,
+                lambda i, j: (T.And(j == last_thread, e < E), (e,)),
+                lambda *at: first[at] + own[at],
+            )
 
             free = compute("free", shape, lambda *at: first[at], "int32")
             with blocks.scan("place", steps, free) as (step, (new_free,)):
@@ -72,7 +82,9 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
                     lambda i, j, part: free[i, j],
                     lambda i, j, part, other: T.And(other < part, found[i, j, other] == e),
                 )
-                blocks.store("row", batch, Rows, lambda *at: (found[at] == e, (choice(step, *at[1:]),)), lambda *at: rows[at])
+                blocks.store(
+                    "row", batch, Rows, lambda *at: (found[at] == e, (choice(step, *at[1:]),)), lambda *at: rows[at]
+                )
                 blocks.store(
                     "token",
                     batch,
@@ -114,7 +126,15 @@ def combine(spec: Combine, config: RowsConfig) -> PrimFunc:
                     counts = T.And(step * config.parts + part < choices, names_an_expert(Ids[choice(part)], E))
                     return tirx.Select(counts, Weights[choice(part)].astype("float32"), f32(0))
 
-                y, weights = blocks.load("y", (config.parts, config.cols), Y, place), compute("weights", (1, config.parts), weight)
-                add_up(new_sums, config.parts, lambda i, j, p: y[p, j].astype("float32") * weights[i, p], lambda *at: sums[at])
+                y, weights = (
+                    blocks.load("y", (config.parts, config.cols), Y, place),
+                    compute("weights", (1, config.parts), weight),
+                )
+                add_up(
+                    new_sums,
+                    config.parts,
+                    lambda i, j, p: y[p, j].astype("float32") * weights[i, p],
+                    lambda *at: sums[at],
+                )
             blocks.store_rounded("out", shape, Out, lambda i, j: (left + j < N, (t, left + j)), lambda *at: sums[at])
     return builder.get()

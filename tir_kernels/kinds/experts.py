@@ -103,11 +103,11 @@ def dense_backend(schedule: str, tiles_of: Callable[..., dict[str, Tile]], space
 
 
 def without_gate(spec: Grouped) -> Grouped:
-    return replace(spec, pairing=None, activation=None)
+    return replace(spec, pairing=None, activation=None, formula=None)
 
 
 def gate_alone(spec: Grouped) -> Gate:
-    return Gate(spec.dtype, spec.pairing, spec.activation)
+    return Gate(spec.dtype, spec.pairing, spec.activation, spec.formula)
 
 
 def detour(spec: GroupedGemm, sizes: Sizes, card: Card, arch: str) -> Grouped:
@@ -139,7 +139,9 @@ def common_quantized(dtype: str, head_dims: Sequence[int], arch: str) -> list[Sp
 def layer(first: Grouped, second: Grouped, ids: str = "int64") -> list[Spec]:
     """All that a layer with these two products launches in inference."""
     products = [replace(spec, ids=each) for spec in (first, second) for each in (None, ids)]
-    sums = [Combine(first.dtype, ids, weights, order) for weights in (first.dtype, "float32") for order in (False, True)]
+    sums = [
+        Combine(first.dtype, ids, weights, order) for weights in (first.dtype, "float32") for order in (False, True)
+    ]
     return [*products, Route("float32", ids), *sums]
 
 
@@ -195,7 +197,10 @@ def outer_configs(spec: GroupedOuter, card: Card) -> dict[str, GemmConfig]:
 
 def grid(config: GemmConfig, spec: Grouped, sizes: Sizes, card: Card) -> Grid:
     _, M, N, K = sizes
-    blocks, step = math.ceil(slots(config.rows, sizes, bool(spec.ids))) * cover(N, config.cols), config.depth * config.slices
+    blocks, step = (
+        math.ceil(slots(config.rows, sizes, bool(spec.ids))) * cover(N, config.cols),
+        config.depth * config.slices,
+    )
     return Grid(blocks, cover(K, step), M * N * K / (blocks * cover(K, step) * config.rows * config.cols * step))
 
 
@@ -207,6 +212,10 @@ def outer_grid(config: GemmConfig, spec: GroupedOuter, sizes: Sizes, card: Card)
 def ragged(spec: Spec) -> list[Workload]:
     """Groups that no tile divides, of several tiles each and of a few rows each."""
     return [Workload(spec, sizes) for sizes in ((3, 421, 288, 328), (9, 14, 96, 1160))]
+
+
+def obstacle(spec: Grouped, sizes: Sizes) -> str | None:
+    return "a gate of one's own takes numbers that its spec does not hold" if spec.formula else None
 
 
 def mma_rule(config: GemmConfig, spec: GroupedGemm | GroupedOuter) -> bool:
@@ -241,7 +250,7 @@ register(
         detour=detour,
         companions=companions,
         common=common,
-        tuning=Tuning(SIZES, gemm.block, grid, "tir_kernels.tuning.grouped:product", ragged),
+        tuning=Tuning(SIZES, gemm.block, grid, "tir_kernels.tuning.grouped:product", ragged, obstacle=obstacle),
     )
 )
 register(
@@ -250,13 +259,17 @@ register(
         "tir_kernels.definitions.grouped:grouped_quantized",
         cpu=replace(quantized.CPU, space=Space(quantized.CPU_SPACE.values | {"cols": (32, 64)})),
         sm_80=quantized_backend(
-            "tir_kernels.schedules.sm80.grouped:schedule_quantized", False, Space(quantized.MMA_SPACE.values, quantized_rule)
+            "tir_kernels.schedules.sm80.grouped:schedule_quantized",
+            False,
+            Space(quantized.MMA_SPACE.values, quantized_rule),
         ),
         sm_90a=quantized_backend(
-            "tir_kernels.schedules.sm90.grouped:schedule_quantized", True, Space(quantized.WGMMA_SPACE.values, quantized_rule)
+            "tir_kernels.schedules.sm90.grouped:schedule_quantized",
+            True,
+            Space(quantized.WGMMA_SPACE.values, quantized_rule),
         ),
         common=common_quantized,
-        tuning=Tuning(SIZES, gemm.block, grid, "tir_kernels.tuning.grouped:product", ragged),
+        tuning=Tuning(SIZES, gemm.block, grid, "tir_kernels.tuning.grouped:product", ragged, obstacle=obstacle),
     )
 )
 register(

@@ -32,7 +32,9 @@ def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     """Each operand is kept only for the other's gradient."""
     x, offsets, transposed, values, scales, zeros, permutation, *sizes = inputs
     wants_x, _, _, wants_weights = ctx.needs_input_grad[:4]
-    ctx.save_for_backward(x if wants_weights else None, offsets, values if wants_x else None, scales, zeros, permutation)
+    ctx.save_for_backward(
+        x if wants_weights else None, offsets, values if wants_x else None, scales, zeros, permutation
+    )
     ctx.options = transposed, stacks.is_stored_transposed(values), sizes
 
 
@@ -73,7 +75,9 @@ def outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def outer_tangent(inputs: Sequence[Any], tangents: Sequence[Tensor | None]) -> Tensor:
     (a, b, offsets), (tangent_a, tangent_b, _) = inputs, tangents[:3]
-    pairs = [(left, right) for left, right in ((tangent_a, b), (a, tangent_b)) if left is not None and right is not None]
+    pairs = [
+        (left, right) for left, right in ((tangent_a, b), (a, tangent_b)) if left is not None and right is not None
+    ]
     first, *others = (outer(left.to(a.dtype), right.to(a.dtype), offsets) for left, right in pairs)
     return sum(others, first)
 

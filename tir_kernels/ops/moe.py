@@ -11,13 +11,15 @@ from tir_kernels.kinds.experts import is_worth_sorting
 from tir_kernels.ops import checks, stacks
 from tir_kernels.ops.grouped import checked_input, checked_stack
 from tir_kernels.ops.library import Operator, needs_gradient
-from tir_kernels.ops.stacks import STACK_FIELDS, Sorted, Stack, Unsorted, name_of
+from tir_kernels.ops.stacks import STACK_FIELDS, BoundGate, Sorted, Stack, Unsorted, name_of
 from tir_kernels.ops.tensors import autocast_dtype, cast, copy_padded, in_vectors, zero
+from tir_kernels.ops.tracer import Captures, trace
 from tir_kernels.specs.experts import HALVES_PAIRED, INTERLEAVED, Combine, Gate, Route
+from tir_kernels.specs.products import ACTIVATIONS
 
 ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias, "
-    f"{Stack.schema('gate_up')}, {Stack.schema('down')}, str activation, bool interleaved"
+    f"{Stack.schema('gate_up')}, {Stack.schema('down')}, str activation, bool interleaved, Scalar[] numbers"
 )
 
 
@@ -31,8 +33,9 @@ class Layer(NamedTuple):
     down_bias: Tensor | None
     gate_up: Stack
     down: Stack
-    activation: str
+    activation: str  # a name, or the text of a traced function
     interleaved: bool
+    numbers: Sequence[Any]  # that such a function takes
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> "Layer":
@@ -45,8 +48,10 @@ class Layer(NamedTuple):
         return self.down.values.shape[0]
 
     @property
-    def gate(self) -> Gate:
-        return Gate(name_of(self.x.dtype), INTERLEAVED if self.interleaved else HALVES_PAIRED, self.activation)
+    def gate(self) -> BoundGate:
+        name, formula = (self.activation, None) if self.activation in ACTIVATIONS else (None, self.activation)
+        pairing = INTERLEAVED if self.interleaved else HALVES_PAIRED
+        return BoundGate(Gate(name_of(self.x.dtype), pairing, name, formula), self.numbers)
 
     def rows_of(self, width: int) -> Tensor:
         """A fresh row for each choice."""
@@ -142,9 +147,23 @@ def flops(*arguments: Any) -> int:
 
 route = Operator("moe_route", compute_routing, allocate_routing)
 inference = Operator(f"moe({ARGUMENTS}) -> Tensor", compute, allocate)
-training = Operator(f"moe_training({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", compute_kept, allocate_kept)
+training = Operator(
+    f"moe_training({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", compute_kept, allocate_kept
+)
 inference.count_flops(flops)
 training.count_flops(flops)
+
+
+def gate_arguments(activation: Any) -> tuple[str, tuple[Any, ...]]:
+    """A name or a function of (gate, up), as the operators take it: its text, and the numbers that it uses."""
+    if not callable(activation):
+        checks.choice("activation", activation, ACTIVATIONS)
+        return activation, ()
+    captures = Captures(torch.device("cpu"))
+    text = trace(activation, "activation", ("float32", "float32"), "float32", captures)
+    if captures.tensors:
+        raise ValueError("activation uses a tensor; it may use only its two arguments and Python's numbers")
+    return text, tuple(captures.numbers)
 
 
 def checked_bias(name: str, bias: Tensor | None, stack: Stack, input: Tensor) -> Tensor | None:
@@ -162,6 +181,7 @@ def checked_moe(
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str,
+    numbers: Sequence[Any],
     interleaved: bool,
     gate_up_fields: int,
     *fields: Any,
@@ -177,12 +197,17 @@ def checked_moe(
         raise ValueError(f"down has shape {shape}; it must be [{E}, {H}, {outputs // 2}]")
     checks.tensor("expert_ids", ids, (torch.int32, torch.int64), input)
     checks.shape("expert_ids", ids, ids.ndim == 2 and ids.shape[0] == T, f"be [{T}, k], with a row for each token")
-    checks.tensor("expert_weights", weights, checks.FLOATS if autocast_dtype(input) else (input.dtype, torch.float32), input)
+    checks.tensor(
+        "expert_weights", weights, checks.FLOATS if autocast_dtype(input) else (input.dtype, torch.float32), input
+    )
     checks.shape("expert_weights", weights, weights.shape == ids.shape, f"be [{T}, {ids.shape[1]}], as expert_ids is")
     if not isinstance(interleaved, bool):
         raise TypeError(f"interleaved is {interleaved!r}; it must be True or False")
-    biases = checked_bias("gate_up_bias", gate_up_bias, gate_up, input), checked_bias("down_bias", down_bias, down, input)
-    arguments = input, ids, weights, *biases, *gate_up, *down, activation, interleaved
+    biases = (
+        checked_bias("gate_up_bias", gate_up_bias, gate_up, input),
+        checked_bias("down_bias", down_bias, down, input),
+    )
+    arguments = input, ids, weights, *biases, *gate_up, *down, activation, interleaved, numbers
     if needs_gradient(input, weights, *biases, gate_up.values, down.values):
         return training(*arguments)[0]
     return inference(*arguments)

@@ -15,8 +15,9 @@ from tir_kernels.ops import moe, stacks
 from tir_kernels.ops.gemm import compute as dense_product
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.moe import Layer
-from tir_kernels.ops.stacks import STACK_FIELDS, Sorted, Stack
+from tir_kernels.ops.stacks import STACK_FIELDS, BoundGate, Sorted, Stack
 from tir_kernels.ops.tensors import in_vectors
+from tir_kernels.ops.tracer import differentiate
 from tir_kernels.specs.experts import GateBackward
 
 # Where the arguments that can have a gradient are among those of the forward operators.
@@ -25,11 +26,12 @@ DIFFERENTIABLE = {"x": 0, "weights": 2, "gate_up_bias": 3, "down_bias": 4, "gate
 
 def through_the_gate(layer: Layer, before: Tensor, grad: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The gradient of `before`, the gate's result times each row's weight, and the gradient of that weight."""
-    gate, (rows, width) = layer.gate, grad.shape
+    gate, (rows, width) = layer.gate.spec, grad.shape
     grad_before, weighted = torch.empty_like(before), torch.empty_like(grad)
     if not grad.numel():
         return grad_before, weighted, torch.zeros_like(weights)
-    launcher = runtime.select(GateBackward(**vars(gate)), (), grad.device)
+    spec = GateBackward(gate.dtype, gate.pairing, gate.activation, gate.formula and differentiate(gate.formula, (0, 1)))
+    launcher = runtime.select(spec, (), grad.device)
     parts = weights.new_empty(cover(width, launcher.config.cols), rows)
     launcher(
         Before=in_vectors(stacks.in_pairs(gate, before)),
@@ -38,6 +40,7 @@ def through_the_gate(layer: Layer, before: Tensor, grad: Tensor, weights: Tensor
         GradBefore=stacks.in_pairs(gate, grad_before),
         Weighted=weighted,
         Parts=parts,
+        **BoundGate(spec, layer.numbers).arguments(),
     )
     return grad_before, weighted, parts.sum(0)
 
@@ -48,7 +51,9 @@ def weight_gradient(stack: Stack, outputs: Tensor, inputs: Tensor, groups: Sorte
     return stacks.outer(outputs, inputs, groups, "B" if gathers_inputs else "A")
 
 
-def allocate(grad: Tensor, before: Any, offsets: Any, tokens: Any, rows: Any, wanted: str, *arguments: Any) -> tuple[Tensor, ...]:
+def allocate(
+    grad: Tensor, before: Any, offsets: Any, tokens: Any, rows: Any, wanted: str, *arguments: Any
+) -> tuple[Tensor, ...]:
     def like(name: str, x: Tensor) -> Tensor:
         if name not in wanted.split():
             return grad.new_empty(0)
@@ -82,7 +87,9 @@ def compute(
         found["weights"] = torch.where(chosen, grad_weights, 0).to(layer.weights.dtype).contiguous()
     # The sum over a token's rows comes first, so that those rows are gone when the weights' gradients are made.
     if "x" in wants:
-        grad_rows = stacks.multiply_transposed(grad_before, layer.gate_up, groups.in_place(), layer.rows_of(grad.shape[1]))
+        grad_rows = stacks.multiply_transposed(
+            grad_before, layer.gate_up, groups.in_place(), layer.rows_of(grad.shape[1])
+        )
         found["x"] = moe.combine(layer, grad_rows, rows, weighted=False)
         del grad_rows
     if "gate_up" in wants:

@@ -51,10 +51,14 @@ def weight_arguments(words: Tensor, scales: Tensor, zeros: Tensor | None) -> dic
 def dequantized(spec: Dequantize, packed: dict[str, Tensor], outputs: slice, inputs: slice) -> Tensor:
     """weight[outputs, inputs] as [1, 1, rows, columns], or that of each weight of a stack as [E, rows, columns]."""
     runtime.unplanned()  # a plan would hold every band at once
-    words = packed["Words"][..., inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :]
+    words = packed["Words"][
+        ..., inputs.start // packing.tile_depth(spec.bits) :, outputs.start * packing.WORDS_AN_OUTPUT :
+    ]
     group = inputs.start // spec.group_size if spec.group_size else 0
     factors = {name: x[..., group:, outputs.start :] for name, x in packed.items() if name != "Words"}
-    out = words.new_empty((*words.shape[:-2], outputs.stop - outputs.start, inputs.stop - inputs.start), dtype=getattr(torch, spec.dtype))
+    out = words.new_empty(
+        (*words.shape[:-2], outputs.stop - outputs.start, inputs.stop - inputs.start), dtype=getattr(torch, spec.dtype)
+    )
     runtime.select(spec, (), out.device)(Words=words, W=out, **factors)
     return out if spec.stacked else out[None, None]
 

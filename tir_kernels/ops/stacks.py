@@ -1,6 +1,8 @@
 """Launching the grouped products, on a stack of dense or quantized weights."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +14,9 @@ from tir_kernels.ops import checks
 from tir_kernels.ops.gemm import as_stored
 from tir_kernels.ops.quantized import bands, dequantized, weight_arguments
 from tir_kernels.ops.tensors import in_vectors, one_pass, zero
+from tir_kernels.ops.tracer import kernel_arguments
 from tir_kernels.specs import packing
-from tir_kernels.specs.experts import HALVES_PAIRED, Gate, Gating, Grouped, GroupedGemm, GroupedOuter, GroupedQuantized
+from tir_kernels.specs.experts import HALVES_PAIRED, Gating, Grouped, GroupedGemm, GroupedOuter, GroupedQuantized
 from tir_kernels.specs.kernel import VECTOR
 
 
@@ -103,6 +106,16 @@ class Unsorted(NamedTuple):
         return x if self.choices is None else x.repeat_interleave(self.choices, 0)
 
 
+class BoundGate(NamedTuple):
+    """A gate, with the numbers that its formula takes."""
+
+    spec: Gating
+    numbers: Sequence[Any] = ()
+
+    def arguments(self) -> dict[str, Any]:
+        return kernel_arguments([self.spec.formula], (), self.numbers)
+
+
 def act_order(stack: Stack, groups: Sorted | Unsorted, rows: int) -> Tensor:
     """For each row, the order in which its weight's codes take the inputs."""
     assert stack.permutation is not None
@@ -110,7 +123,12 @@ def act_order(stack: Stack, groups: Sorted | Unsorted, rows: int) -> Tensor:
 
 
 def multiply(
-    x: Tensor, stack: Stack, groups: Sorted | Unsorted, out: Tensor, bias: Tensor | None = None, gate: Gate | None = None
+    x: Tensor,
+    stack: Stack,
+    groups: Sorted | Unsorted,
+    out: Tensor,
+    bias: Tensor | None = None,
+    gate: BoundGate | None = None,
 ) -> Tensor:
     """out[row] = gate(x[row] @ stack[e]^T + bias[e]), or 0 for a row of no group."""
     E, M, N, K = sizes = len(stack.values), len(out), stack.out_features, stack.in_features
@@ -135,14 +153,16 @@ def multiply(
         spec = GroupedQuantized(**stack.codes(x.dtype), **features)
         weights, run_alignment = dict(stack.packed()), packing.TILE_OUTPUTS
     # The kernel can apply the gate only if up's outputs start where a load can.
-    if gate and not (gate.pairing == HALVES_PAIRED and N // 2 % run_alignment):
-        spec = replace(spec, pairing=gate.pairing, activation=gate.activation)
+    if gate and not (gate.spec.pairing == HALVES_PAIRED and N // 2 % run_alignment):
+        spec = replace(spec, pairing=gate.spec.pairing, activation=gate.spec.activation, formula=gate.spec.formula)
 
     launcher = runtime.select(spec, sizes, x.device)
-    is_whole = gate is None or getattr(launcher.kernel.spec, "pairing", None)
-    product = out if is_whole else runtime.scratch(out.new_empty(M, N))
-    launcher(A=in_vectors(x), C=product, Bias=bias, **weights, **groups.arguments())
-    return apply_gate(gate, product, out) if gate and not is_whole else out
+    launch = partial(launcher, A=in_vectors(x), Bias=bias, **weights, **groups.arguments())
+    if gate and not getattr(launcher.kernel.spec, "pairing", None):
+        launch(C=(before := runtime.scratch(out.new_empty(M, N))))
+        return apply_gate(gate, before, out)
+    launch(C=out, **(gate.arguments() if gate else {}))
+    return out
 
 
 def in_pairs(gate: Gating, before: Tensor) -> Tensor:
@@ -151,9 +171,10 @@ def in_pairs(gate: Gating, before: Tensor) -> Tensor:
     return before.view(len(before), halves, before.shape[1] // halves)
 
 
-def apply_gate(gate: Gate, before: Tensor, after: Tensor) -> Tensor:
+def apply_gate(gate: BoundGate, before: Tensor, after: Tensor) -> Tensor:
     if after.numel():
-        runtime.select(gate, (), after.device)(Before=in_vectors(in_pairs(gate, before)), After=after)
+        launcher = runtime.select(gate.spec, (), after.device)
+        launcher(Before=in_vectors(in_pairs(gate.spec, before)), After=after, **gate.arguments())
     return after
 
 

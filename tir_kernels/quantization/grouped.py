@@ -1,15 +1,15 @@
 """`grouped_matmul` and `moe`, whose weights may be dense or quantized."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from tir_kernels.ops import checks, moe_backward  # noqa: F401, as importing it gives `moe` its gradients
+from tir_kernels.ops import moe_backward  # noqa: F401, as importing it gives `moe` its gradients
 from tir_kernels.ops.grouped import checked_grouped_matmul
-from tir_kernels.ops.moe import checked_moe
+from tir_kernels.ops.moe import checked_moe, gate_arguments
 from tir_kernels.ops.replay import replayed
 from tir_kernels.quantization.weight import QuantizedWeight
-from tir_kernels.specs.products import ACTIVATIONS
 
 
 def fields_of(weight: Tensor | QuantizedWeight) -> tuple[Any, ...]:
@@ -31,7 +31,7 @@ def moe(
     expert_ids: Tensor,
     expert_weights: Tensor,
     *,
-    activation: str = "silu",
+    activation: str | Callable[[Tensor, Tensor], Tensor] = "silu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     interleaved: bool = False,
@@ -40,8 +40,9 @@ def moe(
 
     gate_up: [E, 2I, H], the gate's rows first; or if `interleaved`, the gate's and up's in turn. down: [E, H, I].
     expert_ids, expert_weights: [T, k]. An id outside 0 to E - 1 adds nothing.
+    activation: "silu", "gelu", "gelu_tanh" or "relu"; or a PyTorch function of (gate, up) for the whole gate.
     """
-    checks.choice("activation", activation, ACTIVATIONS)
+    gate = gate_arguments(activation)
     first, second = fields_of(gate_up), fields_of(down)
     tensors = input, expert_ids, expert_weights, gate_up_bias, down_bias
-    return replayed(checked_moe, *tensors, activation, interleaved, len(first), *first, *second)
+    return replayed(checked_moe, *tensors, *gate, interleaved, len(first), *first, *second)

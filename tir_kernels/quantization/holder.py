@@ -137,5 +137,3 @@ class Holder(nn.Module):
 
 def kind_of(packed: Packed) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (tensor.shape, tensor.dtype) for name, tensor in packed.tensors().items()}
-
-

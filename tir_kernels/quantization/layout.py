@@ -91,7 +91,9 @@ def unpack(packed: Packed) -> Plain:
     packed = packed.map(lambda tensor: tensor.full_tensor() if is_distributed(tensor) else tensor)
     outputs = slice(packed.out_features)
     digits = _reorder(split_fields(packed.words, packed.bits), _STORED, _PLAIN, packed)
-    codes = digits.flatten(_PLAIN.index("k_tile") - len(_PLAIN)).flatten(packed.words.ndim - 2, -2)[..., outputs, : packed.in_features]
+    codes = digits.flatten(_PLAIN.index("k_tile") - len(_PLAIN)).flatten(packed.words.ndim - 2, -2)[
+        ..., outputs, : packed.in_features
+    ]
     zeros = None if packed.zeros is None else packed.zeros.mT[..., outputs, :]
     return Plain(codes, packed.scales.mT[..., outputs, :], zeros, packed.permutation, packed.bits, packed.group_size)
 

@@ -14,7 +14,6 @@ from tir_kernels.quantization.weight import QuantizedWeight, layer_product, quan
 Model = TypeVar("Model", bound=nn.Module)
 
 
-
 class QuantLinear(Holder, nn.Linear):
     """A linear layer with a frozen quantized weight and an ordinary bias.
 
@@ -138,6 +137,7 @@ class QuantLinear(Holder, nn.Linear):
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
             f"bits={self.bits}, group_size={self.group_size}"
         )
+
 
 def shardable(model: Model) -> Model:
     """Lets FSDP2 shard the codes of the model's quantized layers. Call it before `fully_shard`.

@@ -42,7 +42,9 @@ class QuantizedWeight:
             return cls._from_plain(read(*tensors.values()))
         for name, x in tensors.items():
             if x is not None and not (isinstance(x, Tensor) and x.shape[:1] == first.shape[:1] and x.ndim > 1):
-                raise ValueError(f"{name} must be a tensor with a leading dimension of {len(first)}, as {first_name} is")
+                raise ValueError(
+                    f"{name} must be a tensor with a leading dimension of {len(first)}, as {first_name} is"
+                )
         members = [read(*(None if x is None else x[e] for x in tensors.values())) for e in range(len(first))]
         return cls._from_plain(stacked(members))
 
@@ -76,7 +78,9 @@ class QuantizedWeight:
     @classmethod
     def from_awq(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor, *, group_size: int | None) -> "QuantizedWeight":
         """From a 4-bit AWQ layer whose `version` is "gemm"."""
-        return cls._read(partial(checkpoints.read_awq, group_size=group_size), qweight=qweight, qzeros=qzeros, scales=scales)
+        return cls._read(
+            partial(checkpoints.read_awq, group_size=group_size), qweight=qweight, qzeros=qzeros, scales=scales
+        )
 
     @classmethod
     def from_compressed_tensors(
@@ -92,7 +96,9 @@ class QuantizedWeight:
     ) -> "QuantizedWeight":
         """From a compressed-tensors layer in the "pack-quantized" format."""
         shape = weight_shape
-        if isinstance(weight_packed, Tensor) and weight_packed.ndim == 3:  # it may be (E, N, K), or each expert's (N, K)
+        if (
+            isinstance(weight_packed, Tensor) and weight_packed.ndim == 3
+        ):  # it may be (E, N, K), or each expert's (N, K)
             shape = checkpoints.member_shape(weight_shape)
 
         def read(packed: Tensor, scale: Tensor, zero_point: Tensor | None, g_idx: Tensor | None) -> Plain:
@@ -242,7 +248,9 @@ def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
     words, scales, zeros, permutation, out_features, in_features, bits, group_size = packed
     if words.ndim != 2:
-        raise ValueError("weight is a stack of experts; it must be one matrix. A stack is for `grouped_matmul` and `moe`")
+        raise ValueError(
+            "weight is a stack of experts; it must be one matrix. A stack is for `grouped_matmul` and `moe`"
+        )
     if input.ndim == 0 or input.shape[-1] != in_features:
         raise ValueError(f"input has shape {list(input.shape)}; it must be [..., {in_features}], the weight's K")
     if input.device != words.device:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tir_kernels.specs.attention import RowsConfig
+from tir_kernels.specs.expression import expression_field
 from tir_kernels.specs.kernel import FLOATS, LINE, Spec, one_of
 from tir_kernels.specs.products import ACTIVATIONS, Codes, GemmConfig, Product
 
@@ -18,6 +19,7 @@ class Gating(Spec):
     # Which columns go together: j and j + N / 2, or 2j and 2j + 1. With None there is no gate.
     pairing: str | None = one_of((HALVES_PAIRED, INTERLEAVED, None), None)
     activation: str | None = one_of((*ACTIVATIONS, None), None)
+    formula: str | None = expression_field()  # in its place: a traced function of (gate, up)
 
 
 @dataclass(frozen=True)
@@ -97,5 +99,7 @@ class Gate(Gating):
 
 @dataclass(frozen=True)
 class GateBackward(Gating):
+    """A formula here has three outputs: its value, and its derivatives by the gate and by up."""
+
     operator = "gate_backward"
     config_type = RowsConfig

@@ -3,6 +3,7 @@
 from tir_kernels.bench.cases.attention import AttentionCase, DecodeCase
 from tir_kernels.bench.cases.contest import Calls, Case, Contest
 from tir_kernels.bench.cases.eager import AttentionChainCase, LinearChainCase, TrainingStepCase
+from tir_kernels.bench.cases.experts import GroupedCase, MoeCase
 from tir_kernels.bench.cases.paged import PagedCase
 from tir_kernels.bench.cases.products import LinearCase, MatmulCase
 from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
@@ -14,10 +15,12 @@ __all__ = [
     "Case",
     "Contest",
     "DecodeCase",
+    "GroupedCase",
     "LayerCase",
     "LinearCase",
     "LinearChainCase",
     "MatmulCase",
+    "MoeCase",
     "PagedCase",
     "QuantizedCase",
     "RepackCase",

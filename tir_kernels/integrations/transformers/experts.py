@@ -14,10 +14,10 @@ from transformers import activations
 from transformers.integrations import moe as interface
 
 from tir_kernels.integrations.transformers import NAME
-from tir_kernels.ops.moe import route
+from tir_kernels.ops.moe import gate_arguments, route
 from tir_kernels.ops.tensors import autocast_dtype
 from tir_kernels.quantization.experts import PREFIX, AdaptedWeight, ExpertsWeight, QuantStack, stack_of
-from tir_kernels.quantization.grouped import gate_arguments, grouped_matmul, moe
+from tir_kernels.quantization.grouped import grouped_matmul, moe
 from tir_kernels.quantization.weight import QuantizedWeight, product_dtype
 
 ACTIVATIONS = {
@@ -62,7 +62,9 @@ class Projection:
         out = grouped_matmul(rows, self.weight.mT if isinstance(self.weight, Tensor) else self.weight, offsets)
         if self.adapter is not None:
             first, second = (factor.to(rows.dtype) for factor in self.adapter.factors)
-            out = out.add(grouped_matmul(grouped_matmul(rows, first, offsets), second, offsets), alpha=self.adapter.alpha)
+            out = out.add(
+                grouped_matmul(grouped_matmul(rows, first, offsets), second, offsets), alpha=self.adapter.alpha
+            )
         return out if self.bias is None else out + self.bias.to(out.dtype).index_select(0, experts)
 
 
@@ -91,7 +93,7 @@ def own_gate(module: Any, gate: Any, up: Any) -> Any:
 def is_traceable(module: Any) -> bool:
     if module not in _traceable:
         try:
-            gate_arguments(partial(own_gate, module), torch.device("cpu"))
+            gate_arguments(partial(own_gate, module))
             _traceable[module] = True
         except Exception:  # whatever the module's code made of a stand-in, it will be given real tensors instead
             _traceable[module] = False
@@ -113,7 +115,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     for flag, default in DEFAULT_FLAGS.items():
         if getattr(module, flag, default) != default:
             raise NotImplementedError(f"{type(module).__name__} sets {flag}, which {NAME}' experts do not know")
-    first, second = Projection(module, "gate_up_proj" if module.has_gate else "up_proj"), Projection(module, "down_proj")
+    first, second = (
+        Projection(module, "gate_up_proj" if module.has_gate else "up_proj"),
+        Projection(module, "down_proj"),
+    )
     x, weights = hidden_states, top_k_weights
     quantized = [each.weight for each in (first, second) if isinstance(each.weight, QuantizedWeight)]
     if quantized and x.dtype is torch.float32 and not autocast_dtype(x):  # as for a quantized linear layer

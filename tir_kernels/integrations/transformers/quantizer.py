@@ -138,7 +138,9 @@ class Quantizer(HfQuantizer):
         collect = WeightConverter(list(saving.PATTERNS.values()), ".weight", [Arrival(self)])
         # Where a family's checkpoints have a bare "proj" for "proj.weight", its renaming made "proj.weight.codes".
         repairs = [WeightRenaming(rf"\.weight{pattern}", f".{key}") for key, pattern in saving.PATTERNS.items()]
-        stacks = [WeightConverter(list(x.values()), f".{name}", [Arrival(self)]) for name, x in saving.STACK_PATTERNS.items()]
+        stacks = [
+            WeightConverter(list(x.values()), f".{name}", [Arrival(self)]) for name, x in saving.STACK_PATTERNS.items()
+        ]
         self.conversions = [*stacks, collect, *repairs]
         return [*stacks, collect, *weight_conversions, *repairs]
 

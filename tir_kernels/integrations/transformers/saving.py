@@ -20,7 +20,9 @@ from tir_kernels.quantization.state import KEYS, marker
 
 # How a converter finds each key of a state. The lookahead stands for "$", which transformers would copy into new names.
 PATTERNS = {key: rf"\.{key}(?!.)" for key in KEYS}
-STACK_PATTERNS = {name: {key: rf"\.{PREFIX}{name}{pattern}" for key, pattern in PATTERNS.items()} for name in PROJECTIONS}
+STACK_PATTERNS = {
+    name: {key: rf"\.{PREFIX}{name}{pattern}" for key, pattern in PATTERNS.items()} for name in PROJECTIONS
+}
 
 
 class Unchanged(ConversionOps):

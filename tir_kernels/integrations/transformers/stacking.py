@@ -39,7 +39,9 @@ def stack_experts(layers: list[Layer], skeleton: Any) -> list[Layer]:
     members: dict[str, dict[str, list[Layer]]] = defaultdict(lambda: defaultdict(list))  # by stack, then projection
     linear = []
     for layer in sorted(layers, key=lambda layer: dot_natural_key(layer.name)):
-        target, pattern = rename_source_key(f"{layer.name}.weight", renamings, converters, skeleton.base_model_prefix, names)
+        target, pattern = rename_source_key(
+            f"{layer.name}.weight", renamings, converters, skeleton.base_model_prefix, names
+        )
         (members[target][pattern] if pattern and target in stacks else linear).append(layer)
     layers[:] = linear
 
@@ -70,5 +72,7 @@ def join(projections: list[list[Layer]], experts: int) -> QuantizedWeight:
             raise ValueError(f"{len(layers)} of its {experts} experts have a projection quantized; all must have it")
         if biased := next((layer for layer in layers if layer.bias is not None and layer.bias.any()), None):
             raise ValueError(f"{biased.name} has a bias, which the model's experts do not")  # AutoGPTQ saves zeros
-    members = [concatenated([unpack(layer.weight._packed) for layer in expert]) for expert in zip(*projections, strict=True)]
+    members = [
+        concatenated([unpack(layer.weight._packed) for layer in expert]) for expert in zip(*projections, strict=True)
+    ]
     return QuantizedWeight._from_plain(stacked(members))

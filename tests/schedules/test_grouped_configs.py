@@ -1,0 +1,62 @@
+"""Every config that a grouped product can be given runs right, on the calls with which the tuner checks a candidate."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.hopper import is_specialized
+from tests.ops.tolerance import assert_matches
+from tests.schedules.catalog import cards_for, chosen, is_twin, name
+from tests.schedules.problems import Pinned
+from tests.simulator import simulated, source_of
+from tir_kernels import runtime
+from tir_kernels.compiler.link import ARCHS, compile_kernel
+from tir_kernels.specs.experts import GroupedGemm, GroupedOuter, GroupedQuantized
+from tir_kernels.tuning.problems import problem, ragged
+
+pytestmark = pytest.mark.exhaustive
+
+FIRST = {"pairing": "halves", "activation": "silu", "gathered": True}
+DENSE, CODES = GroupedGemm("bfloat16"), GroupedQuantized("bfloat16", scale_dtype="bfloat16")
+SPECS = [
+    *(replace(spec, **features) for spec in (DENSE, CODES) for features in ({}, FIRST)),
+    replace(DENSE, **FIRST, b_transposed=True, bias=True),
+    *(GroupedOuter("bfloat16", gathered) for gathered in (None, "A", "B")),
+    GroupedGemm("float32", **FIRST),
+    GroupedOuter("float32", "B"),
+]
+KERNELS = [kernel for arch in ARCHS for kernel in chosen(SPECS, cards_for(arch)[:1], arch)]
+DISTINCT = [kernel for kernel in KERNELS if not is_twin(kernel)]
+
+
+def assert_right(kernel, device):
+    inner = runtime.target_of(device)
+    target = Pinned(inner.card, inner.arch, inner, kernel)
+    with runtime.using(target, device.type):
+        for workload in ragged(kernel.spec):
+            call = problem(workload, device)
+            assert_matches(call.operator, call.formula, *call.inputs)
+    assert kernel in target.launches
+
+
+@pytest.mark.parametrize("kernel", DISTINCT, ids=name)
+def test_ragged_groups_on_the_simulator(kernel):
+    with simulated(arch=kernel.arch, multiprocessors=2 if is_specialized(kernel) else None):
+        assert_right(kernel, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kernel", [kernel for kernel in DISTINCT if kernel.spec.dtype != "float32"], ids=name)
+def test_spills_nothing_and_keeps_wgmma_asynchronous(kernel):
+    log = compile_kernel(source_of(kernel), kernel.arch).log
+    assert re.search(r"\b0 bytes stack frame, 0 bytes spill stores", log) and "serialized" not in log, log
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("kernel", KERNELS, ids=name)
+def test_ragged_groups_on_the_gpu(device, kernel):
+    target = runtime.target_of(device)
+    if kernel.arch != target.arch or kernel.config.shared_bytes(kernel.spec) > target.card.shared_bytes:
+        pytest.skip("for another TIR_KERNELS_ARCH, or for a larger card")
+    assert_right(kernel, device)
