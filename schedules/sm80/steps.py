@@ -8,7 +8,7 @@ from tvm.ir import TensorLoad
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
-from tir_kernels.definitions.blocks import ADD, FOLD, RESCALE, RESCALE_TEST, STORE
+from tir_kernels.definitions.blocks import ADD, FOLD, RESCALE, RESCALE_TEST, ROLE, STORE
 from tir_kernels.intrinsics.ldmatrix import SHAPES, ldmatrix
 from tir_kernels.intrinsics.mma import mma
 from tir_kernels.intrinsics.reduce import row_reduction
@@ -18,6 +18,7 @@ from tir_kernels.lowering.ir import find, item_bytes, mentions
 from tir_kernels.schedules.memory import copy_out
 from tir_kernels.schedules.roles import (
     Blocks,
+    all_blocks,
     all_scans,
     block_of,
     copied_tile,
@@ -129,11 +130,24 @@ def load_elements(sch: Schedule, name: str, warps: Warps) -> None:
     for load in {load.source: load for load in find(value_of(sch, name), TensorLoad)}.values():
         if load.source.scope() == SHARED and item_bytes(load.source) == 2 and set(load.indices) == set(axes):
             transposed = load.indices[0].same_as(axes[1])
-            fragment = sch.cache_read(name, read_index(sch, name, load.source), LOCAL)
+            fragment = sch.cache_read(name, read_index(sch, name, load.source), LOCAL, in_place(sch, load.source))
             way = -1 if transposed else 1
             loops = by_warp(sch, by_team(sch, fragment, warps)[::way], warps)[::way]
             sch.reorder(*loops)
             load_fragments(sch, fragment, loops, "a", transposed)
+
+
+def in_place(sch: Schedule, tile: tirx.Buffer) -> list[str]:
+    """The blocks that can take a shared tile from fragments. One that reads it at other places than its own cannot.
+
+    An empty list, as for `cache_read`, stands for all.
+    """
+    readers = {
+        block.name_hint: all(isinstance(index, tirx.Var) for load in loads for index in load.indices)
+        for block in all_blocks(sch)
+        if ROLE in block.annotations and (loads := [x for x in find(block.body, TensorLoad) if x.source.same_as(tile)])
+    }
+    return [] if all(readers.values()) else [name for name, is_plain in readers.items() if is_plain]
 
 
 def reduce_rows(sch: Schedule, name: str, warps: Warps) -> None:

@@ -36,7 +36,7 @@ def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> No
 
 
 def gather(sch: Schedule, load: str) -> LoopRV:
-    """TMA cannot gather rows, so the producer's whole warpgroup copies them by cp.async, a line for each few threads."""
+    """TMA cannot gather rows, so the producer's whole warpgroup copies them by cp.async, in whole lines."""
     (*slices, rows, cols), item = sch.get_loops(load), item_bytes(written(sch, load))
     turn, vector = in_rows(sch, rows, cols, GROUP, VECTOR // item, LINE // item)
     sch.vectorize(vector)

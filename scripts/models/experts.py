@@ -28,7 +28,7 @@ QWEN3_30B_A3B = {
 
 
 def prepare(options: argparse.Namespace, quantized: bool) -> tuple[int, float]:
-    """Gives the bytes of the model's weights, and the distance between the compiled model's logits and the plain one's."""
+    """Gives the weights' bytes, and the distance between the compiled model's logits and the plain one's."""
     tk.register_transformers()  # for both contestants, so that `generate` runs the same loop
     shape = QWEN3_30B_A3B | ({"num_experts": 16, "moe_intermediate_size": TINY["hidden_size"]} if options.tiny else {})
     model = make_model(options, torch.bfloat16, shape, transformers.Qwen3MoeConfig)

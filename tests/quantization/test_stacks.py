@@ -31,7 +31,9 @@ def test_quantizing_a_stack_quantizes_each_member(monkeypatch, options):
 )
 def test_importers_take_a_leading_dimension_of_experts(read, pack):
     """Only some members have an act-order."""
-    members = [sample(24, 96, zeros=True, act_order=pack is not awq and e == 1, seed=e) for e in range(3)]
+    members = [
+        sample(24, 96, zeros=True, act_order=pack not in (awq, compressed_tensors) and e == 1, seed=e) for e in range(3)
+    ]
     packed = [pack(member) for member in members]
     arguments = {
         key: torch.stack([each[key] for each in packed]) if isinstance(value, torch.Tensor) else value

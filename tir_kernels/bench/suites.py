@@ -68,7 +68,9 @@ MOE_TRAINING = [MoeCase(layer, 4096, backward=True) for layer in (QWEN, MIXTRAL)
 
 
 def experts(title: str, bits: int | None, more: dict[str, list]) -> Suite:
-    groups = {f"T={n}": [MoeCase(layer, n, bits) for layer in (QWEN, MIXTRAL)] for n in (1, 32, 4096)} | more
+    groups: dict[str, list] = {
+        f"T={n}": [MoeCase(layer, n, bits) for layer in (QWEN, MIXTRAL)] for n in (1, 32, 4096)
+    } | more
     return Suite(title, [case for same_layer in zip(*groups.values(), strict=True) for case in same_layer], groups)
 
 

@@ -40,7 +40,7 @@ def gate_of(spec: Gating) -> Formulas:
 
 
 class Tile:
-    """Some rows and columns of the gate's result. The values before the gate are [M, 2, N], or interleaved [M, 1, 2N]."""
+    """A tile of the gate's result. The values before the gate are [M, 2, N], or interleaved [M, 1, 2N]."""
 
     def __init__(self, spec: Gating, config: RowsConfig, m: Expr, n: Expr) -> None:
         self.top, self.left = let("top", m * config.rows), let("left", n * config.cols)

@@ -1,4 +1,4 @@
-"""Grouped products: each group of rows has a weight of its own. The main loops are the GEMM's and the quantized one's."""
+"""Grouped products: each group of rows has its own weight. The main loops are the GEMM's and the quantized one's."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

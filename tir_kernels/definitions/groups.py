@@ -19,8 +19,8 @@ from tir_kernels.specs.experts import HALVES_PAIRED, INTERLEAVED, Grouped
 def settled(name: str, value: Expr) -> Expr:
     """As `let`, for a number that is not negative and comes from look-ups.
 
-    To find the regions that a block touches, TVM puts the value of every signed `let` back in its place. With clamped look-ups
-    that depend on one another, that takes minutes. It leaves unsigned ones alone.
+    To find the regions that a block touches, TVM puts the value of every signed `let` back in its place. With clamped
+    look-ups that depend on one another, that takes minutes. It leaves unsigned ones alone.
     """
     return let(name, value.astype("uint32")).astype("int32")
 

@@ -33,15 +33,15 @@ class Weight:
 
 
 class Outputs(NamedTuple):
-    """Which outputs of a weight a tile holds: `count` in all, in one or two equal runs that start at `firsts`."""
+    """Which outputs of a weight a tile holds: `total` in all, in one or two equal runs that start at `firsts`."""
 
-    count: int
+    total: int
     firsts: Sequence[Expr]
     member: Sequence[Expr] = ()  # which weight of a stack
 
     @property
     def run(self) -> int:
-        return self.count // len(self.firsts)
+        return self.total // len(self.firsts)
 
 
 class WeightTile:
@@ -73,7 +73,7 @@ class WeightTile:
             run = outputs.run * WORDS_AN_OUTPUT
             return first + j // run * (others[0] - first) + j % run if others else first + j
 
-        words = word_rows, outputs.count * WORDS_AN_OUTPUT
+        words = word_rows, outputs.total * WORDS_AN_OUTPUT
         self.words = load("words", weight.words, words, lambda n, i: n * word_rows + i, word_column)
         self.scales = factors("scales", weight.scales)
         self.zeros = None if weight.zeros is None else factors("zeros", weight.zeros)
@@ -87,7 +87,7 @@ class WeightTile:
 
     def integers(self, span: int) -> Buffer:
         """code - zero, as [outputs, span]."""
-        bits, dtype, shape = self.spec.bits, self.spec.dtype, (*self.lead, self.outputs.count)
+        bits, dtype, shape = self.spec.bits, self.spec.dtype, (*self.lead, self.outputs.total)
 
         def zero_point(*at: Expr) -> Expr:
             return T.int32(2 ** (bits - 1)) if self.zeros is None else self.factor(self.zeros, span, *at)
@@ -114,7 +114,7 @@ def accumulate(
     A span's sum is scaled, not its weights. That is fewer operations, and rounds nothing.
     """
     rows, depth, (_, K) = steps.config.rows, steps.config.depth, narrow(*X.shape)
-    sums = blocks.zeros("sums", (*steps.slices, outputs.count, rows))
+    sums = blocks.zeros("sums", (*steps.slices, outputs.total, rows))
     with scan("depth", steps.count, sums) as (step, (new_sums,)):
 
         def inputs(g: int) -> Buffer:

@@ -18,8 +18,8 @@ from tir_kernels.specs.experts import Combine, Route
 def route(spec: Route, config: RowsConfig) -> PrimFunc:
     """A counting sort. It gives each choice its row (Rows), each row its token (Tokens), and the groups' Offsets.
 
-    A thread block for each expert reads all ids twice: to count, and to place its own. Each thread counts for itself, so
-    there are no atomics, and the same ids always give the same order. Ids that name no expert go last.
+    A thread block for each expert reads all ids twice: to count, and to place its own. Each thread counts for itself,
+    so there are no atomics, and the same ids always give the same order. Ids that name no expert go last.
     """
     shape, (length, experts) = (1, config.cols), sizes("P E")
     (P, E), batch = narrow(length, experts), (*shape, config.parts)  # a thread reads `parts` ids at once

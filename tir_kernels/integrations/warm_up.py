@@ -94,7 +94,7 @@ def rehearse(call: Call, backward: bool) -> None:
 
 
 def made_up_calls(model: nn.Module) -> Iterator[Call]:
-    """For the outermost transformers models that take text and images, and for each quantized layer and layer of experts."""
+    """For the outermost transformers models that take text and images, each quantized layer, and all experts."""
     models: list[Any] = [module for module in model.modules() if hasattr(type(module), "main_input_name")]
     if reader := next((x for x in models if x.main_input_name == "input_ids"), None):
         yield from (Call(reader, inputs) for inputs in texts(reader))
@@ -103,6 +103,7 @@ def made_up_calls(model: nn.Module) -> Iterator[Call]:
         sides = (size, size) if isinstance(size, int) else size
         pixels = torch.zeros(1, viewer.config.num_channels, *sides, dtype=viewer.dtype, device=viewer.device)
         yield Call(viewer, {"pixel_values": pixels})
+    layer: Any
     for layer in model.modules():  # a router may send no token to an expert
         if isinstance(layer, QuantLinear) and (weight := layer.weight).device.type != "meta":
             rows = torch.zeros(TOKENS, layer.in_features, dtype=weight.dtype, device=weight.device)

@@ -29,7 +29,7 @@ def split_off(nest: For) -> tuple[For, For]:
 
 
 def hoist_look_ups(body: Stmt) -> Stmt:
-    """Ahead of the scan, if all its steps take the same rows. Else a producer looks them up before it waits for a slot."""
+    """Ahead of the scan, if all its steps take the same rows. Else ahead of a producer's wait for a slot."""
 
     def hoist(scan: For) -> Stmt:
         ahead, early, steps = [], [], []

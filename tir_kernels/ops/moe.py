@@ -113,7 +113,7 @@ def allocate(x: Tensor, *others: Any) -> Tensor:
 def compute(*arguments: Any) -> Tensor:
     layer = Layer.of(arguments)
     groups: Sorted | Unsorted
-    if is_worth_sorting(*layer.ids.shape, layer.experts):
+    if is_worth_sorting(len(layer.ids), layer.ids.shape[1], layer.experts):
         offsets, tokens, rows = compute_routing(layer.ids, layer.experts)
         groups = Sorted(offsets, tokens)
     else:
@@ -130,7 +130,7 @@ def allocate_kept(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def compute_kept(*arguments: Any) -> tuple[Tensor, ...]:
-    """The output, and all that the backward pass needs beside the arguments: the values before the gate, and the sort."""
+    """The output, and what the backward pass needs beside the arguments: the gate's inputs and the sort."""
     layer = Layer.of(arguments)
     offsets, tokens, rows = compute_routing(layer.ids, layer.experts)
     groups, before = Sorted(offsets, tokens), layer.rows_of(layer.gate_up.out_features)

@@ -79,7 +79,7 @@ class ExpertsWeight(LayerWeight):
         """Its memory is its holder's, and counts there."""
         return 0
 
-    itemsize = nbytes = property(element_size)  # type: ignore[assignment]
+    itemsize = nbytes = property(element_size)
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
         """It stays frozen when a whole model is thawed, as a quantized linear layer's weight does."""
@@ -122,12 +122,12 @@ class ExpertsWeight(LayerWeight):
                 if func(probe, *args[1:], **kwargs) is probe:
                     return own
             if func is torch.baddbmm and len(args) == 3 and set(kwargs) <= {"alpha"}:
-                return AdaptedWeight(own._holder, own._transposed, *args[1:], kwargs.get("alpha", 1))
+                return AdaptedWeight(own._holder, own._transposed, args[1], args[2], kwargs.get("alpha", 1))
         return LayerWeight.__torch_function__(func, types, args, kwargs)
 
 
 class AdaptedWeight(ExpertsWeight):
-    """weight + alpha * left @ right, which is how PEFT applies LoRA to a parameter. The sum is made only if it is read."""
+    """weight + alpha * left @ right, as PEFT applies LoRA to a parameter. The sum is made only if it is read."""
 
     _is_param = False
 
@@ -150,7 +150,7 @@ def install(module: Any, name: str, weight: QuantizedWeight) -> QuantStack:
     if not any(isinstance(x, ExpertsWeight) for x in module._parameters.values()):
         module.register_state_dict_post_hook(leave_views_out)
         module.register_load_state_dict_pre_hook(take_state)
-    holder = module._modules.get(PREFIX + name) or nn.Module()  # a loader may have made it, and hooked it
+    holder: Any = module._modules.get(PREFIX + name) or nn.Module()  # a loader may have made it, and hooked it
     holder.__class__ = QuantStack
     holder._hold(weight)
     module.add_module(PREFIX + name, holder.train(module.training))
@@ -165,7 +165,7 @@ def restore(module: nn.Module, name: str, values: Tensor) -> None:
     module._parameters[name] = nn.Parameter(values)
 
 
-def views(module: nn.Module) -> list[tuple[str, ExpertsWeight]]:
+def views(module: Any) -> list[tuple[str, ExpertsWeight]]:
     return [(name, x) for name, x in module._parameters.items() if isinstance(x, ExpertsWeight)]
 
 

@@ -59,7 +59,7 @@ class GroupedQuantized(Codes, Grouped):
 
 @dataclass(frozen=True)
 class GroupedOuter(Product):
-    """For each group, the transpose of its rows of A times its rows of B: the gradient of a grouped product's weights."""
+    """For each group, the transpose of its rows of A times its rows of B: the gradient of grouped weights."""
 
     operator = "grouped_outer"
 

@@ -1,4 +1,4 @@
-"""The tuner's calls of the grouped products. Only a layer gathers rows or applies a gate, so these call `ops.stacks`."""
+"""The tuner's calls of the grouped products. Only a layer gathers rows or applies a gate, so they go below it."""
 
 from functools import partial
 from typing import Any

@@ -105,7 +105,8 @@ class MoeCase:
 
         def check() -> dict[str, float]:
             """Of some tokens: the output, and the gradients of the input and of the routing's weights."""
-            rows, stacks = sample(self.tokens, device, 16), [w.dequantize() if self.bits else w for w in own]  # type: ignore[union-attr]
+            rows = sample(self.tokens, device, 16)
+            stacks = [each if isinstance(each, Tensor) else each.dequantize(torch.float32) for each in own]
             ids, weights = (each[rows] for each in routings[-1])
 
             def expected(dtype: torch.dtype) -> Any:

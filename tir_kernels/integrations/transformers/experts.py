@@ -131,7 +131,11 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     activation = activation_of(module) if is_plain and first.adapter is None and second.adapter is None else None
     if activation is None:
         return in_steps(module, x, top_k_index, weights, first, second).to(hidden_states.dtype)
-    options = {"gate_up_bias": first.bias, "down_bias": second.bias, "interleaved": not module.is_concatenated}
+    options: dict[str, Any] = {
+        "gate_up_bias": first.bias,
+        "down_bias": second.bias,
+        "interleaved": not module.is_concatenated,
+    }
     out = moe(x, first.weight, second.weight, top_k_index, weights, activation=activation, **options)
     return out if out.dtype == hidden_states.dtype else out.to(hidden_states.dtype)
 

@@ -219,6 +219,7 @@ class Quantizer(HfQuantizer):
         return True
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # as saving leaves it in the config
         for name, layer in list(model.named_modules(remove_duplicate=False)):
             if isinstance(layer, QuantLinear):
                 model.set_submodule(name, dequantized(layer, dtype))
@@ -265,7 +266,7 @@ def placed(layer: Any, weight: QuantizedWeight) -> Packed:
 
 
 def install_stack(module: Any, name: str, weight: QuantizedWeight) -> None:
-    """Under expert or tensor parallelism each rank was handed its own part, and the module's `forward` wants just that."""
+    """Under expert or tensor parallelism each rank was handed its own part, which is what `forward` wants."""
     is_shard, holder = is_distributed(getattr(module, name)), getattr(module, experts.PREFIX + name)
     experts.install(module, name, QuantizedWeight(placed(holder, weight), weight.dtype)).is_shard = is_shard
     if hasattr(holder, "_hf_hook"):

@@ -37,7 +37,7 @@ def stack_experts(layers: list[Layer], skeleton: Any) -> list[Layer]:
     converters = [each for each in conversions if isinstance(each, WeightConverter)]
     names = dict(skeleton.named_parameters())
     members: dict[str, dict[str, list[Layer]]] = defaultdict(lambda: defaultdict(list))  # by stack, then projection
-    linear = []
+    linear: list[Layer] = []
     for layer in sorted(layers, key=lambda layer: dot_natural_key(layer.name)):
         target, pattern = rename_source_key(
             f"{layer.name}.weight", renamings, converters, skeleton.base_model_prefix, names

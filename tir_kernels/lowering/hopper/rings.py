@@ -102,7 +102,7 @@ class Ring:
         ]
 
     def receive(self) -> Code:
-        """A consumer's `take`. Unlike TMA, cp.async writes through the generic proxy, and wgmma reads through the other."""
+        """A consumer's `take`. cp.async writes through the generic proxy, and wgmma reads through the async one."""
         return [*self.take(FULL), *([T.ptx.fence.proxy.async_.shared__cta()] if self.gathers else [])]
 
     def release(self) -> Code:
