@@ -37,6 +37,14 @@ def through_transformers(folder, **options):
     return shared
 
 
+def data_parallel(folder):
+    """DDP broadcasts every parameter, and writes it back. The experts have to stay as they are."""
+    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=tk.QuantizationConfig(**ONLY_EXPERTS))
+    expected = logits_of(model)
+    assert torch.equal(logits_of(torch.nn.parallel.DistributedDataParallel(model), "cpu"), expected)
+    assert experts_of(model).quantized_down_proj.bits == 4
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.set_num_threads(1)
@@ -47,6 +55,7 @@ if __name__ == "__main__":
     )
     tk.register_transformers()
     by_hand()
+    data_parallel(folder)
     through_transformers(folder)
     model = through_transformers(folder, quantization_config=tk.QuantizationConfig(**ONLY_EXPERTS))
     assert len(experts_of(model).down_proj) == 2
