@@ -1,4 +1,4 @@
-"""Every config that a grouped product can be given runs right, on the calls with which the tuner checks a candidate."""
+"""Every config that a grouped product can be given runs right, on ragged groups and for more steps than stages."""
 
 import re
 from dataclasses import replace
@@ -9,12 +9,13 @@ import torch
 from tests.hopper import is_specialized
 from tests.ops.tolerance import assert_matches
 from tests.schedules.catalog import cards_for, chosen, is_twin, name
-from tests.schedules.problems import Pinned
+from tests.schedules.problems import Pinned, depth
 from tests.simulator import simulated, source_of
 from tir_kernels import runtime
 from tir_kernels.compiler.link import ARCHS, compile_kernel
+from tir_kernels.kinds.kind import Workload
 from tir_kernels.specs.experts import GroupedGemm, GroupedOuter, GroupedQuantized
-from tir_kernels.tuning.problems import problem, ragged
+from tir_kernels.tuning.problems import problem
 
 pytestmark = pytest.mark.exhaustive
 
@@ -32,12 +33,14 @@ DISTINCT = [kernel for kernel in KERNELS if not is_twin(kernel)]
 
 
 def assert_right(kernel, device):
+    config, is_outer = kernel.config, isinstance(kernel.spec, GroupedOuter)
+    length, width = depth(config) + 40, config.cols + 32
+    sizes = (2, 2 * length, config.rows + 8, width) if is_outer else (2, 2 * config.rows + 13, width, length)
     inner = runtime.target_of(device)
     target = Pinned(inner.card, inner.arch, inner, kernel)
     with runtime.using(target, device.type):
-        for workload in ragged(kernel.spec):
-            call = problem(workload, device)
-            assert_matches(call.operator, call.formula, *call.inputs)
+        call = problem(Workload(kernel.spec, sizes), device)
+        assert_matches(call.operator, call.formula, *call.inputs)
     assert kernel in target.launches
 
 

@@ -21,6 +21,7 @@ ARGUMENTS = (
     "Tensor x, Tensor ids, Tensor weights, Tensor? gate_up_bias, Tensor? down_bias, "
     f"{Stack.schema('gate_up')}, {Stack.schema('down')}, str activation, bool interleaved, Scalar[] numbers"
 )
+SORT = "Tensor offsets, Tensor tokens, Tensor rows"
 
 
 class Layer(NamedTuple):
@@ -39,9 +40,10 @@ class Layer(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Sequence[Any]) -> "Layer":
+        """From those that ARGUMENTS lists, which an operator may follow with more."""
         x, ids, weights, gate_up_bias, down_bias, *rest = arguments
         gate_up, down, options = rest[:STACK_FIELDS], rest[STACK_FIELDS : 2 * STACK_FIELDS], rest[2 * STACK_FIELDS :]
-        return cls(x, ids, weights, gate_up_bias, down_bias, Stack(*gate_up), Stack(*down), *options)
+        return cls(x, ids, weights, gate_up_bias, down_bias, Stack(*gate_up), Stack(*down), *options[:3])
 
     @property
     def experts(self) -> int:
@@ -56,9 +58,6 @@ class Layer(NamedTuple):
     def rows_of(self, width: int) -> Tensor:
         """A fresh row for each choice."""
         return runtime.scratch(self.x.new_empty(self.ids.numel(), width))
-
-    def product_flops(self, stack: Stack) -> int:
-        return 2 * self.ids.numel() * stack.out_features * stack.in_features
 
 
 def flat(x: Tensor) -> Tensor:
@@ -123,35 +122,45 @@ def compute(*arguments: Any) -> Tensor:
     return after_the_gate(layer, hidden, groups, rows)
 
 
-def allocate_kept(*arguments: Any) -> tuple[Tensor, ...]:
+def allocate_first(*arguments: Any) -> tuple[Tensor, ...]:
     layer = Layer.of(arguments)
     before = layer.x.new_empty(layer.ids.numel(), layer.gate_up.out_features)
-    return allocate(layer.x), before, *allocate_routing(layer.ids, layer.experts)
+    return before, *allocate_routing(layer.ids, layer.experts)
 
 
-def compute_kept(*arguments: Any) -> tuple[Tensor, ...]:
-    """The output, and what the backward pass needs beside the arguments: the gate's inputs and the sort."""
+def compute_first(*arguments: Any) -> tuple[Tensor, ...]:
+    """All that the backward pass needs beside the arguments: the values before the gate, and the sort."""
     layer = Layer.of(arguments)
     offsets, tokens, rows = compute_routing(layer.ids, layer.experts)
-    groups, before = Sorted(offsets, tokens), layer.rows_of(layer.gate_up.out_features)
-    stacks.multiply(layer.x, layer.gate_up, groups, before, layer.gate_up_bias)
+    before = layer.rows_of(layer.gate_up.out_features)
+    stacks.multiply(layer.x, layer.gate_up, Sorted(offsets, tokens), before, layer.gate_up_bias)
+    return before, offsets, tokens, rows
+
+
+def compute_second(*arguments: Any) -> Tensor:
+    layer, (before, offsets, _, rows) = Layer.of(arguments), arguments[-4:]
     hidden = stacks.apply_gate(layer.gate, before, layer.rows_of(layer.down.in_features))
-    return after_the_gate(layer, hidden, groups, rows), before, offsets, tokens, rows
+    return after_the_gate(layer, hidden, Sorted(offsets), rows)
 
 
-def flops(*arguments: Any) -> int:
+def first_flops(*arguments: Any) -> int:
     """Ids that name no expert count too, since they are on the device."""
     layer = Layer.of(arguments)
-    return layer.product_flops(layer.gate_up) + layer.product_flops(layer.down)
+    return 2 * layer.ids.numel() * layer.gate_up.out_features * layer.gate_up.in_features
+
+
+def second_flops(*arguments: Any) -> int:
+    return first_flops(*arguments) // 2
 
 
 route = Operator("moe_route", compute_routing, allocate_routing)
 inference = Operator(f"moe({ARGUMENTS}) -> Tensor", compute, allocate)
-training = Operator(
-    f"moe_training({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", compute_kept, allocate_kept
-)
-inference.count_flops(flops)
-training.count_flops(flops)
+inference.count_flops(lambda *arguments: first_flops(*arguments) + second_flops(*arguments))
+# Training takes two operators, so that autograd frees the values before the gate ahead of the largest gradient.
+first_half = Operator(f"moe_first_half({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)", compute_first, allocate_first)
+first_half.count_flops(first_flops)
+second_half = Operator(f"moe_second_half({ARGUMENTS}, Tensor before, {SORT}) -> Tensor", compute_second, allocate)
+second_half.count_flops(second_flops)
 
 
 def gate_arguments(activation: Any) -> tuple[str, tuple[Any, ...]]:
@@ -209,5 +218,5 @@ def checked_moe(
     )
     arguments = input, ids, weights, *biases, *gate_up, *down, activation, interleaved, numbers
     if needs_gradient(input, weights, *biases, gate_up.values, down.values):
-        return training(*arguments)[0]
+        return second_half(*arguments, *first_half(*arguments))
     return inference(*arguments)
