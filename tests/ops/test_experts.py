@@ -176,7 +176,9 @@ def test_ids_that_name_no_expert_add_nothing(device, tokens, grad):
 
 @native
 @pytest.mark.sanitize
-@pytest.mark.parametrize(("tokens", "grad"), [(1, False), (9, False), (150, False), (70, True)])
+@pytest.mark.parametrize(
+    ("tokens", "grad"), [(1, False), (9, False), (150, False), pytest.param(70, True, marks=exhaustive)]
+)
 def test_quantized_layer(device, tokens, grad):
     inputs = layer(device, tokens, grad=grad)
     assert_quantized_layer(inputs, quantized(inputs))

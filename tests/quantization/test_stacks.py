@@ -43,5 +43,5 @@ def test_importers_take_a_leading_dimension_of_experts(read, pack):
     for each in (stack, pickle.loads(pickle.dumps(stack))):
         assert torch.equal(each.dequantize(torch.float64), torch.stack([member.exact() for member in members]))
     scales = next(key for key in arguments if "scale" in key)
-    with pytest.raises(ValueError, match=f"{scales} must be a tensor with a leading dimension of 3"):
+    with pytest.raises(ValueError, match=f"stack of 3 experts, so {scales} must be"):
         read(**arguments | {scales: arguments[scales][:2]})

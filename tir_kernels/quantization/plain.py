@@ -38,9 +38,9 @@ def split_groups(matrix: Tensor, group_size: int | None) -> Tensor:
     return matrix.reshape(*outputs, groups, length)
 
 
-def matrix_axes(tensor: object) -> list[str]:
-    """What `check_tensor` should ask of a weight, or of a stack of them."""
-    return ["E", "N", "K"] if isinstance(tensor, Tensor) and tensor.ndim == 3 else ["N", "K"]
+def matrix_axes(*tensors: object) -> list[str]:
+    """What `check_tensor` should ask of a weight, or of a stack if all these tensors are one."""
+    return ["E", "N", "K"] if all(isinstance(x, Tensor) and x.ndim == 3 for x in tensors) else ["N", "K"]
 
 
 def stacked(members: Sequence[Plain]) -> Plain:
@@ -79,7 +79,7 @@ def alike(weights: Sequence[Plain]) -> tuple[list[Tensor], list[Tensor], list[Te
 
 def read_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int | None) -> Plain:
     check_scheme(bits, group_size)
-    check_tensor("codes", codes, [torch.uint8], matrix_axes(codes))
+    check_tensor("codes", codes, [torch.uint8], matrix_axes(codes, scales))
     check_range("codes", codes, 2**bits)
     shape = [*codes.shape[:-1], group_count(codes.shape[-1], group_size)]
     check_scales("scales", scales, shape, codes.device)

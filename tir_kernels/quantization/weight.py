@@ -42,9 +42,7 @@ class QuantizedWeight:
             return cls._from_plain(read(*tensors.values()))
         for name, x in tensors.items():
             if x is not None and not (isinstance(x, Tensor) and x.shape[:1] == first.shape[:1] and x.ndim > 1):
-                raise ValueError(
-                    f"{name} must be a tensor with a leading dimension of {len(first)}, as {first_name} is"
-                )
+                raise ValueError(f"{first_name} is a stack of {len(first)} experts, so {name} must be one too")
         members = [read(*(None if x is None else x[e] for x in tensors.values())) for e in range(len(first))]
         return cls._from_plain(stacked(members))
 
