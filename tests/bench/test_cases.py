@@ -22,8 +22,8 @@ from tir_kernels.bench.cases import (
     RepackCase,
     TrainingStepCase,
 )
-from tir_kernels.bench.cases.flex import BLOCK_MASK, FIXED_TABLE, FlexCase
 from tir_kernels.bench.cases.experts import Experts
+from tir_kernels.bench.cases.flex import BLOCK_MASK, FIXED_TABLE, FlexCase
 from tir_kernels.bench.runner import measure
 from tir_kernels.bench.suites import SUITES
 

@@ -23,8 +23,8 @@ from tir_kernels.bench.cases import (
     TrainingStepCase,
     WeightFormat,
 )
-from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
 from tir_kernels.bench.cases.experts import MIXTRAL, QWEN
+from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
 from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
 

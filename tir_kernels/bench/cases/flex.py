@@ -99,7 +99,8 @@ class FlexCase:
         def expected(dtype: torch.dtype) -> tuple[Tensor, ...]:
             """Of the first head."""
             qkv = [x.detach()[:1, :1].to(dtype).requires_grad_(self.backward) for x in inputs]
-            output, _ = reference.flex_attention(*qkv, *fixed)
+            query, key, value = qkv
+            output, _ = reference.flex_attention(query, key, value, *fixed)
             return torch.autograd.grad(output, qkv, upstream[:1, :1].to(dtype)) if self.backward else (output,)
 
         def check() -> dict[str, float]:

@@ -89,8 +89,10 @@ class Mods(Change):
         return product
 
     def is_one(self, output: int) -> bool:
-        node = self.score and self.score.nodes[self.score.expression.outputs[output]]
-        return node is None or (node.operation == CONSTANT and node.constant == 1)
+        if self.score is None:
+            return True
+        node = self.score.nodes[self.score.expression.outputs[output]]
+        return node.operation == CONSTANT and node.constant == 1
 
     def sloped(self, tile: Tile, scores: Scores, weights: View) -> View:
         """The weights times the new scores' derivative by the old ones."""

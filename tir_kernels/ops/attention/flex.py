@@ -109,7 +109,7 @@ def checked_flex_attention(
         key, value = (step(Tensor.expand, x, query.shape[0], -1, -1, -1) for x in (key, value))
     lists, captured = tensors[: len(LISTS)], padded(tensors[len(LISTS) :])
     if block:
-        lists = checked_lists(lists, block, lengths, query, key)
+        lists = tuple(checked_lists(lists, block, lengths, query, key))
     query, scale = positive_scale(query, scale)
     scalars = score_mod, mask_mod, list(numbers), list(block), scale, wants_peaks
     return flex_operators.flex_attention(query, key, value, *captured, *lists, *scalars)
@@ -168,7 +168,7 @@ def create_block_mask(
     captured = padded([x.detach() for x in captures.tensors])
     kinds = flex_operators.classify_blocks(like, *captured, text, captures.numbers, sizes, block)
     lists = [part for x in (*kinds, *(x.mT for x in kinds)) for part in listed(x)]
-    named = dict(zip(LISTS, lists, strict=True))
+    named: dict[str, Any] = dict(zip(LISTS, lists, strict=True))
     return BlockMask(seq_lengths=(sizes[2], sizes[3]), BLOCK_SIZE=tuple(block), mask_mod=mask_mod, **named)
 
 
