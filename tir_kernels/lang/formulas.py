@@ -1,4 +1,4 @@
-"""Functions of single elements, for the formulas of a definition. They work in float32."""
+"""Functions of single elements, for the formulas of a definition. All but the choices work in float32."""
 
 from typing import Any
 
@@ -7,29 +7,24 @@ from tvm.ir import Expr
 
 from tir_kernels.definitions.attention.rescale import LOG2_E
 from tir_kernels.definitions.epilogue import ACTIVATIONS
+from tir_kernels.lang.elements import alike, element, promoted, truth
 
 
 def _float(x: Any) -> Expr:
-    return tirx.convert(x).astype("float32")
-
-
-def _alike(a: Any, b: Any) -> tuple[Expr, Expr]:
-    """Both in float32, unless they are integers of one type."""
-    a, b = tirx.convert(a), tirx.convert(b)
-    return (a, b) if a.ty.dtype == b.ty.dtype else (_float(a), _float(b))
+    return element(x).astype("float32")
 
 
 def where(condition: Any, a: Any, b: Any) -> Expr:
     """a if the condition holds, and else b."""
-    return tirx.Select(tirx.convert(condition).astype("bool"), *_alike(a, b))
+    return tirx.Select(truth(condition), *alike(a, b))
 
 
 def maximum(a: Any, b: Any) -> Expr:
-    return tirx.max(*_alike(a, b))
+    return tirx.max(*promoted(a, b))
 
 
 def minimum(a: Any, b: Any) -> Expr:
-    return tirx.min(*_alike(a, b))
+    return tirx.min(*promoted(a, b))
 
 
 def exp(x: Any) -> Expr:

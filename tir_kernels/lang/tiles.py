@@ -14,6 +14,7 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, View
+from tir_kernels.lang.elements import Whole, element, is_condition, truth, widened
 from tir_kernels.lowering.ir import find
 from tir_kernels.specs import BYTES
 from tir_kernels.specs.kernel import FLOATS, VECTOR
@@ -50,13 +51,15 @@ class Trace:
 
     def formula(self, shape: Sequence[int], formula: Formula) -> Formula:
         """The same function. Inside it, the indices of a tile of this shape are known to be in range."""
+        if not callable(formula):
+            raise ValueError("a formula is a function of the indices, such as lambda i, j: tile[i, j]")
 
         def traced(*at: Expr) -> Expr:
             for var, extent in zip(at, shape, strict=True):
                 self.index(var, extent)
             self.in_formula = True
             try:
-                return tirx.convert(formula(*at))
+                return element(formula(*at))
             finally:
                 self.in_formula = False
 
@@ -82,17 +85,16 @@ def tile_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return sizes
 
 
-def widened(value: Expr) -> Expr:
-    """Formulas work in float32 and int32, whatever is stored."""
-    dtype = str(value.ty.dtype)
-    return value.astype("float32" if dtype in FLOATS else "int64" if dtype == "int64" else "int32")
+def as_read(stored: Expr, is_bool: bool) -> Expr:
+    """A bool is stored as a byte, and read as a condition, so that ~ negates it."""
+    return truth(stored) if is_bool else widened(stored)
 
 
 def indices(what: str, at: Any, rank: int) -> tuple[Expr, ...]:
     at = at if isinstance(at, tuple | list) else (at,)
     if len(at) != rank or not all(isinstance(index, int | Expr) for index in at):
         raise ValueError(f"{what} takes {rank} indices, each one integer, and is given {at}")
-    result = tuple(tirx.convert(index) for index in at)
+    result = tuple(widened(index) if is_condition(index) else index for index in map(element, at))
     if not all("int" in str(index.ty.dtype) for index in result):
         raise ValueError(f"{what} is given the indices {at}; they must be integers: divide with //")
     # Clamped first, so that a huge int64 does not wrap round into the tensor.
@@ -105,11 +107,14 @@ def check_uniform(what: str, values: Sequence[Expr]) -> None:
         raise ValueError(f"{what} is read from a tile; it may depend only on sizes, indices and elements of tensors")
 
 
-class Tile:
+class Tile(Whole):
     """Values that one thread block holds: [rows, cols], or [rows]. `tile[i, j]` is an element, inside a formula."""
 
-    def __init__(self, buffer: Buffer, transposed: bool = False, scope: Scope | None = None) -> None:
+    def __init__(
+        self, buffer: Buffer, transposed: bool = False, scope: Scope | None = None, is_bool: bool = False
+    ) -> None:
         self.buffer, self.transposed, self.scope = buffer, transposed, scope or current().scopes[-1]
+        self.is_bool = is_bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -122,7 +127,7 @@ class Tile:
     @property
     def T(self) -> "Tile":
         """The tile seen transposed. Nothing moves."""
-        return Tile(self.buffer, not self.transposed, self.scope)
+        return Tile(self.buffer, not self.transposed, self.scope, self.is_bool)
 
     def check_alive(self) -> None:
         if self.scope not in current().scopes:
@@ -133,7 +138,7 @@ class Tile:
         at, prove = indices(f"a tile of shape {self.shape}", at, len(self.shape)), current().analyzer.can_prove
         if not all(prove(index >= 0) and prove(index < size) for index, size in zip(at, self.shape, strict=True)):
             raise ValueError(f"a tile of shape {self.shape} is read at an index that may lie outside it")
-        return widened(self.buffer[at[:: -1 if self.transposed else 1]])
+        return as_read(self.buffer[at[:: -1 if self.transposed else 1]], self.is_bool)
 
     def replace_by(self, buffer: Buffer) -> None:
         scopes = current().scopes
@@ -251,12 +256,12 @@ def scan(steps: Index, *state: Tile) -> Iterator[Expr]:
             tile.buffer = old
 
 
-class Tensor:
+class Tensor(Whole):
     """An argument in global memory. `tensor[i, j]` is an element of an input, or 0 beyond its edges."""
 
-    def __init__(self, name: str, buffer: Buffer, shape: Sequence[Expr], is_output: bool) -> None:
+    def __init__(self, name: str, buffer: Buffer, shape: Sequence[Expr], is_output: bool, is_bool: bool) -> None:
         self.name, self.buffer, self.shape, self.is_output = name, buffer, tuple(shape), is_output
-        self.is_stored = False
+        self.is_bool, self.is_stored = is_bool, False
 
     @property
     def dtype(self) -> str:
@@ -297,21 +302,23 @@ class Tensor:
         if not current().scopes:
             raise ValueError(f"{self.name} is read outside `lang.grid`, where only sizes and scalars are known")
         at = indices(self.name, at, len(self.shape))
-        return widened(blocks.read(self.buffer, self.inside(at, at), at))
+        return as_read(blocks.read(self.buffer, self.inside(at, at), at), self.is_bool)
 
     def load(self, corner: Any, shape: Sequence[int]) -> Tile:
         """The tile of the last two dimensions that starts at `corner`, with zeros beyond the edges."""
         self.check_input()
         if len(shape := tile_shape(shape)) != 2:
             raise ValueError(f"a load takes rows and columns: read single elements with {self.name}[i]")
-        return Tile(blocks.load(f"{self.name}_tile", shape, self.buffer, self.place(corner, shape)))
+        loaded = blocks.load(f"{self.name}_tile", shape, self.buffer, self.place(corner, shape))
+        return Tile(loaded, is_bool=self.is_bool)
 
     def store(self, corner: Any, shape: Sequence[int], formula: Formula) -> None:
         """Writes formula(i, j), rounded, at `corner` + (i, j), up to the edges. One index does the last dimension."""
         if not self.is_output:
             raise ValueError(f"{self.name} is an input, and cannot be written")
         shape = tile_shape(shape)
-        place, value = self.place(corner, shape), current().formula(shape, formula)
+        place, traced = self.place(corner, shape), current().formula(shape, formula)
+        value = (lambda *at: truth(traced(*at))) if self.is_bool else traced
         if len(shape) == 2:
             blocks.store_rounded(f"{self.name}_store", shape, self.buffer, place, value)
         else:
