@@ -32,8 +32,9 @@ def asked(model, batches, arch="sm_90a", **options):
 
 
 def compiled(specs, card, arch):
-    """A miss leads to a build of every kernel that its spec can take, those of tuning records too."""
-    return {kernel for spec in specs for kernel in kernels_for(spec, CARDS[card], arch)}
+    """A miss leads to a build of its relatives, those of tuning records too."""
+    target = runtime.Target(CARDS[card], arch)
+    return {kernel for spec in specs for kernel in target.relatives(kernels_for(spec, target.card, arch)[0], spec)}
 
 
 def test_prompts_of_any_length_ask_for_one_spec():

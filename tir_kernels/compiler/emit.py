@@ -33,8 +33,8 @@ def emit(kernel: Kernel, definition: tirx.PrimFunc | None = None) -> str:
 def emit_object(kernel: Kernel) -> bytes:
     features = {"mcpu": "x86-64-v3"} if platform.machine() == "x86_64" else {}
     module, target = scheduled(kernel), tvm.target.Target({"kind": "llvm", **features})
-    module = tirx.transform.Apply(in_memory)(s_tir.transform.LowerInitBlock()(module))
     module["main"] = module["main"].with_body(lowering.searches.expand_searches(module["main"].body, allocate=True))
+    module = tirx.transform.Apply(in_memory)(s_tir.transform.LowerInitBlock()(module))
     with TemporaryDirectory(prefix="tir-kernels-") as folder:
         tirx.build(module, target=target).write_to_file(str(path := Path(folder, "kernel.o")))
         return with_parameters(path.read_bytes(), parameters(module))

@@ -116,6 +116,7 @@ def link_cpu(code: bytes) -> bytes:
     """A library from LLVM's object file."""
     with TemporaryDirectory(prefix="tir-kernels-") as folder:
         Path(folder, "kernel.o").write_bytes(code)
-        flags = ["-O2", "-shared", "-fPIC", "-fopenmp", "-s"]
+        # Bound at once, a missing function is an error on loading. Bound lazily, it would end the process in a call.
+        flags = ["-O2", "-shared", "-fPIC", "-fopenmp", "-s", "-Wl,-z,now"]
         run(["gcc", *flags, HERE / "cpu_runtime.c", "kernel.o", "-lm", "-o", "result"], folder)
         return with_parameters(Path(folder, "result").read_bytes(), parameters_in(code))

@@ -1,5 +1,6 @@
 """How a job gets to a worker, which has imported nothing of the user's program and cannot import its `__main__`."""
 
+import importlib
 import io
 import pickle
 import sys
@@ -20,7 +21,7 @@ FORMULAS = "tir_kernels.definitions.attention.formulas"  # imported, with TVM, b
 
 
 def _define_formula(name: str, expressions: Any) -> None:
-    formulas = sys.modules[FORMULAS]
+    formulas = importlib.import_module(FORMULAS)
     *variables, bias = expressions
     formulas.defined[name] = formulas.Traced(variables, bias)
 

@@ -197,11 +197,10 @@ class Function:
                 values[each] = name(node.operation, operations.unsimplified(values[each]))
         return values[place]
 
-    def element(self, place: int, indices: Sequence[Expr]) -> list[Expr]:
-        """Where a READ reads, given the values of its operands. That is always inside its tensor."""
-        (source,) = self.arguments[place]
+    def element(self, place: int, indices: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
+        """Where a READ reads in a tensor of this shape, given the values of its operands. That is always inside."""
         signs = map(self.may_be_negative, self.nodes[place].operands)
-        return list(map(inside, indices, narrow(*source.shape), signs)) if indices else [T.int32(0)]
+        return list(map(inside, indices, narrow(*shape), signs)) if indices else [T.int32(0)]
 
     def apply(self, place: int, operands: Sequence[Expr]) -> Expr:
         """One node, on the values of its operands."""
@@ -211,7 +210,8 @@ class Function:
         if node.operation == NUMBER:
             return convert(self.arguments[place][0], kept_as)
         if node.operation == READ:
-            return convert(self.arguments[place][0][tuple(self.element(place, operands))], kept_as)
+            (source,) = self.arguments[place]
+            return convert(source[tuple(self.element(place, operands, source.shape))], kept_as)
         if node.operation == "where":
             return tirx.Select(operands[0], *(convert(each, kept_as) for each in operands[1:]))
         if node.dtype == "bool" and node.operation in LOGIC:

@@ -22,7 +22,7 @@ from tir_kernels.kinds.kind import (
     helper,
     register,
 )
-from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Merge, RowsConfig, Spec
+from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Kernel, Merge, RowsConfig, Spec
 from tir_kernels.specs.attention import SHORTEST_PART, WIDEST_IN_ONE_WARP, AttentionFeatures
 
 WIDEST_IN_REGISTERS = 576  # of a 16-bit head. A wider one's output makes a round trip through memory at each step.
@@ -216,6 +216,16 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
     return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec)]
 
 
+def is_seldom(spec: Attention, kernel: Kernel) -> bool:
+    """A server's caches soon hold a large batch. A plain `generate` seldom does."""
+    return block_sparse.is_seldom(spec, kernel) or (spec.layout == "dense" and merges_large_batch(kernel))
+
+
+def merges_large_batch(kernel: Kernel) -> bool:
+    spec = kernel.spec
+    return isinstance(spec, Merge) and spec.part_dtype != spec.dtype and kernel.config == FEW_PARTS
+
+
 def successors(spec: AttentionFeatures) -> list[Spec]:
     """0.1.0 had no kernels for heads of 576, which took those of 1024, and none for values that are a view of keys."""
     widths = ((576, dim) if dim == 1024 else (dim,) for dim in (spec.head_dim, spec.value_dim))
@@ -338,6 +348,7 @@ register(
             "tir_kernels.schedules.sm90.attention:schedule", programmable(hopper_configs), hopper_regime, WGMMA_SPACE
         ),
         companions=companions,
+        is_seldom=is_seldom,
         successors=successors,
         common=common,
         built_by_default=True,
@@ -350,6 +361,7 @@ register(
         "tir_kernels.definitions.attention.merge:merge",
         cpu=Backend(CPU_SCHEDULE, fixed(FEW_PARTS)),
         sm_80=Backend(IN_ROWS, merge_configs, merge_regime),
+        is_seldom=lambda spec, kernel: merges_large_batch(kernel),
         common=lambda dtype, head_dims, arch: [Merge(dtype, dtype)],
     )
 )

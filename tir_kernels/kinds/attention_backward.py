@@ -186,6 +186,7 @@ register(
             "tir_kernels.schedules.sm90.attention:schedule_backward", programmable(hopper_configs), regime, WGMMA_SPACE
         ),
         companions=companions,
+        is_seldom=block_sparse.is_seldom,
         on_gpu=on_gpu,
         successors=attention.successors,
         common=common,

@@ -6,7 +6,16 @@ from functools import cache
 from typing import Any
 
 from tir_kernels.kinds.kind import helper, register
-from tir_kernels.specs import AttentionConfig, BackwardConfig, Card, ClassifyBlocks, RowsConfig, SortBlocks, Spec
+from tir_kernels.specs import (
+    AttentionConfig,
+    BackwardConfig,
+    Card,
+    ClassifyBlocks,
+    Kernel,
+    RowsConfig,
+    SortBlocks,
+    Spec,
+)
 from tir_kernels.specs.attention import BLOCK_UNITS, AttentionFeatures
 
 Configs = Callable[[Any, Card], dict[str, Any]]
@@ -69,9 +78,11 @@ def companions(spec: AttentionFeatures) -> list[Spec]:
     return [SORT, DENSE_MASK, replace(spec, query_unit=unit, key_unit=unit)]
 
 
-DEFINITIONS, IN_ROWS = (
-    "tir_kernels.definitions.attention.block_mask",
-    "tir_kernels.schedules.sm80.streams:schedule_in_rows",
-)
+def is_seldom(spec: AttentionFeatures, kernel: Kernel) -> bool:
+    return not spec.is_sparse and kernel.spec in companions(spec)
+
+
+DEFINITIONS = "tir_kernels.definitions.attention.block_mask"
+IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
 register(helper(ClassifyBlocks, f"{DEFINITIONS}:classify_blocks", IN_ROWS, RowsConfig(1, 128, parts=32)))
 register(helper(SortBlocks, f"{DEFINITIONS}:sort_blocks", IN_ROWS, RowsConfig(1, 128, parts=16)))

@@ -107,7 +107,7 @@ def without_gate(spec: Grouped) -> Grouped:
 
 
 def gate_alone(spec: Grouped) -> Gate:
-    return Gate(spec.dtype, spec.pairing, spec.activation, spec.formula)
+    return Gate(spec.dtype, spec.pairing, spec.activation, formula=spec.formula)
 
 
 def detour(spec: GroupedGemm, sizes: Sizes, card: Card, arch: str) -> Grouped:

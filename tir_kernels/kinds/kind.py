@@ -105,6 +105,9 @@ class Kind:
     detour: Callable[[Any, Sizes, Card, str], Spec] = lambda spec, sizes, card, arch: spec
     # The other specs that a call can launch, given the spec, its own configs and the architecture.
     companions: Callable[[Any, list[Any], str], list[Spec]] = lambda spec, configs, arch: []
+    # Whether only very large calls of the spec launch this kernel. Most programs never do, so it is not built in the
+    # background. `build` and `warm_up` do build it.
+    is_seldom: Callable[[Any, Kernel], bool] = lambda spec, kernel: False
     # What a GPU launches besides, for a program that launched this spec and the listed ones on the CPU.
     on_gpu: Callable[[Any, Sequence[Spec]], list[Spec]] = lambda spec, listed: []
     # What some of the calls that an earlier release listed under this spec take now. A build of the list adds them.

@@ -53,7 +53,7 @@ class Layer(NamedTuple):
     def gate(self) -> BoundGate:
         name, formula = (self.activation, None) if self.activation in ACTIVATIONS else (None, self.activation)
         pairing = INTERLEAVED if self.interleaved else HALVES_PAIRED
-        return BoundGate(Gate(name_of(self.x.dtype), pairing, name, formula), self.numbers)
+        return BoundGate(Gate(name_of(self.x.dtype), pairing, name, formula=formula), self.numbers)
 
     def rows_of(self, width: int) -> Tensor:
         """A fresh row for each choice."""

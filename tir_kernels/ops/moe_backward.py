@@ -31,7 +31,8 @@ def through_the_gate(layer: Layer, before: Tensor, grad: Tensor, weights: Tensor
     grad_before, weighted = before.new_empty(before.shape), torch.empty_like(grad)
     if not grad.numel():
         return grad_before, weighted, torch.zeros_like(weights)
-    spec = GateBackward(gate.dtype, gate.pairing, gate.activation, gate.formula and differentiate(gate.formula, (0, 1)))
+    formula = gate.formula and differentiate(gate.formula, (0, 1))
+    spec = GateBackward(gate.dtype, gate.pairing, gate.activation, formula=formula)
     launcher = runtime.select(spec, (), grad.device)
     parts = weights.new_empty(cover(width, launcher.config.cols), rows)
     launcher(

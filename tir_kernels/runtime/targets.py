@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tir_kernels.compiler.link import ARCHS, runs_on
+from tir_kernels.kinds.kind import kind_of
 from tir_kernels.runtime import modules, records, settings
 from tir_kernels.runtime.launchers import Module, load_module
 from tir_kernels.specs import CPU, Card, Kernel, Spec
@@ -27,6 +28,7 @@ class Target:
         kernels = records.kernels_for(spec, self.card, self.arch)
         if kernel not in kernels:
             return []
+        kernels = [each for each in kernels if not kind_of(spec).is_seldom(spec, each)]
         own = [each for each in kernels if each.spec == kernel.spec]
         return own if self.arch == "cpu" else [*(each for each in kernels if each not in own), *own]
 

@@ -53,9 +53,13 @@ class Learnt:
         is_uniform = None if is_uniform is None else let("is_uniform", is_uniform)
 
         def target(at: Sequence[Expr | None], copy: Expr) -> Sequence[Index]:
-            """The number of sums for each element is a power of two."""
+            """The number of sums for each element is a power of two.
+
+            An expanded tensor is read with its repeats left out, but has a gradient for each: hence the sums' shape.
+            """
             indices = [function.bound(operand, at) for operand in function.nodes[place].operands]
-            return *function.element(place, indices), copy & (narrow(sums.shape[-1])[0] - 1)
+            *shape, copies = sums.shape
+            return *function.element(place, indices, shape), copy & (narrow(copies)[0] - 1)
 
         def add(values: Buffer, is_wanted: bool, where: Callable[[Expr, Expr], Sequence[Index]]) -> None:
             def place_of(j: Expr, n: Expr) -> tuple[Expr, Sequence[Index]]:
