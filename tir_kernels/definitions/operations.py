@@ -119,7 +119,7 @@ COMMON: Operations = {
 }
 ON_INTEGERS: Operations = COMMON | {
     "neg": lambda x: like(x, 0) - x,
-    "abs": lambda x: T.max(x, like(x, 0) - x),
+    "abs": lambda x: tirx.Select(x < like(x, 0), like(x, 0) - x, x),
     "maximum": T.max,
     "minimum": T.min,
     "clamp_min": T.max,

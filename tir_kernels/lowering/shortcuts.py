@@ -5,6 +5,7 @@ So the nests marked RESCALE, and those that only feed them, go under a branch on
 only the tiles at the edge of a causal or windowed band need its mask, so a `likely` condition is tested once a nest.
 """
 
+from functools import reduce
 from itertools import groupby, product
 
 from tvm import tirx
@@ -93,4 +94,20 @@ def unswitch(nest: Stmt) -> Stmt:
     def given(value: bool) -> Stmt:
         return rewrite(nest, Call, lambda call: T.bool(value) if is_call(call, "likely") else call)
 
-    return IfThenElse(hints[0].args[0], given(True), given(False)) if hints else nest
+    return IfThenElse(hints[0].args[0], given(True), by_columns(given(False))) if hints else nest
+
+
+def by_columns(nest: Stmt) -> Stmt:
+    """A user's formula on each element, with the loop over a thread's rows moved inside those over its columns.
+
+    What the formula reads or works out for a column is then used by all its rows at once. Row by row, ptxas keeps that
+    for every column until the last row, and spills.
+    """
+    loops: list[For] = []
+    store = nest
+    while isinstance(store, For):
+        loops, store = [*loops, store], store.body
+    is_formula = isinstance(store, BufferStore) and only_sets_registers(nest) and find(store, tirx.Let)
+    if not is_formula or store.buffer in buffers(store, LOCAL, TensorLoad):
+        return nest
+    return reduce(lambda body, loop: rebuilt(loop, body), [loops[0], *reversed(loops[1:])], store)

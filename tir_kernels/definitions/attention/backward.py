@@ -123,7 +123,7 @@ def by_scores(x: "Arguments") -> None:
             stream = x.stream(own[1] + h, batch.entry(own[0] + b))
             m, _ = scans.enter_context(scan("queries", repeats[2]))
             n, (new_total,) = scans.enter_context(scan("keys", repeats[3], total))
-            band = Band(batch.entry(own[0] + b), band.low, band.high)
+            band = replace(band, entry=batch.entry(own[0] + b))
             tile = x.tile(band, own[1] + h, (own[2] + m) * config.rows, (own[3] + n) * config.cols)
             key_rows = band.entry.keys(T.truncdiv(own[1] + h, batch.group), tile.left, config.cols)
             sides = Side(x, "qo", tile.queries), Side(x, "kv", key_rows)

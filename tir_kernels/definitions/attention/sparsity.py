@@ -44,10 +44,12 @@ class BlockLists:
         self.is_by_head = narrow(self.counts[0].shape[1])[0] > 1
         if is_sorted:
             self.order, self.tiles = lists("Order", 3), scalar("held_tiles", "int32")
+            self.has_order = scalar("has_order", "int32")  # if not, the counts are passed in its place
 
     def start(self, b: Expr, head: Expr, rank: Expr) -> Expr:
         """The first position of the tile with that rank, 0 being one with the most work."""
-        line = nearest(self.order, b, head, T.truncdiv(rank, self.tiles_per_block))
+        place = T.truncdiv(rank, self.tiles_per_block)
+        line = tirx.Select(self.has_order != 0, nearest(self.order, b, head, place), place)
         return let("start", (line * self.tiles_per_block + T.truncmod(rank, self.tiles_per_block)) * self.rows)
 
     def line(self, b: Expr, head: Expr, position: Expr) -> "Line":

@@ -18,6 +18,7 @@ class Band:
     entry: Entry
     low: Expr
     high: Expr
+    is_open: bool = False  # known, when the kernel is built, to hide no key
 
     def keys(self, top: Expr, bottom: Expr) -> tuple[Expr, Expr]:
         """The half-open range of keys that some query from `top` to `bottom` sees."""
@@ -71,6 +72,8 @@ class Tile:
                 column, begin, end = j, query + low, T.min(query + high + 1, S - self.left)
             begin = T.max(begin, 0)
             seen = T.uint32(column - begin) < T.uint32(T.max(end, begin) - begin)
+            if self.band.is_open:
+                seen = tirx.all(j < S - self.left, *[i < L - top] * hides_queries)
             if visible is not None:
                 seen = T.And(seen, T.if_then_else(whole, True, visible(i, j)))
             return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))

@@ -102,7 +102,8 @@ class Variant:
 
     def band(self, entry: Entry) -> Band:
         diagonal = (entry.S - entry.L) * self.bottom_right
-        return Band(entry, let("low", diagonal - self.before), let("high", diagonal + self.after))
+        is_open = self.mods.mask is not None  # `flex_attention` has no causality or window but its `mask_mod`
+        return Band(entry, let("low", diagonal - self.before), let("high", diagonal + self.after), is_open)
 
     def on(self, tile: Tile) -> Callable[[Buffer | View], Logits]:
         """Loads what the tile needs. The function that it gives turns q . k into logits."""

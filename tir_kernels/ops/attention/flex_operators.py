@@ -22,7 +22,7 @@ from tir_kernels.specs.expression import READ, parse
 
 MOST_CAPTURED = 16  # tensors. Each has a place in the schemas, since autograd does not look inside a list.
 # A learnt tensor's elements each get up to so many float32 sums, which keeps atomics apart, and all of them so many.
-MOST_COPIES, MOST_SUMS = 4096, 2**21
+MOST_COPIES, FEWEST_SUMS, MOST_SUMS, SCORES_PER_SUM = 4096, 2**18, 2**24, 128
 
 LISTS = [f"{full}{side}_{part}" for side in ("kv", "q") for full in ("", "full_") for part in ("num_blocks", "indices")]
 CAPTURED = ", ".join(f"Tensor? captured{slot}" for slot in range(MOST_CAPTURED))
@@ -112,7 +112,7 @@ def compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
         raise ValueError(
             "block_mask has no q_indices, which the backward pass needs: make it with compute_q_blocks=True"
         )
-    sums = {slot: zero_sums(program.tensors[slot]) for slot in learnt}
+    sums = {slot: zero_sums(program.tensors[slot], problem.count_scores()) for slot in learnt}
     kernels = FlexKernels(problem, out, stats, grad_out, grad_lse)
     kernels.program, kernels.sums = program, sums
     if deterministic or runtime.card_of(out.device) == CPU:
@@ -124,9 +124,10 @@ def compute_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     return results
 
 
-def zero_sums(x: Tensor) -> Tensor:
-    """See `definitions.attention.learning`."""
-    copies = min(1 << max(MOST_SUMS // x.numel(), 1).bit_length() - 1, MOST_COPIES)
+def zero_sums(x: Tensor, scores: int) -> Tensor:
+    """See `definitions.attention.learning`. More sums mean fewer atomics on each, but must be zeroed and added up."""
+    room = min(max(scores // SCORES_PER_SUM, FEWEST_SUMS), MOST_SUMS)
+    copies = min(1 << max(room // x.numel(), 1).bit_length() - 1, MOST_COPIES)
     sums = runtime.scratch(x.new_empty((*(x.shape or (1,)), copies), dtype=torch.float32))
     zero(sums)
     return sums

@@ -64,8 +64,12 @@ class Program(NamedTuple):
         named |= {"scanned_blocks": cover(scanned, scanned_block), **integer_inverse("block_steps", steps)}
         if is_sorted:
             lines = cover(held, held_block)
-            _, order = sort(*(counts[:, :, None, :lines] for counts in (lists.partial_counts, full_counts)))
-            named |= {"Order": order[:, :, 0], "held_tiles": lines * named["tiles_per_block"]}
+            tiles, order = lines * named["tiles_per_block"], lists.partial_counts
+            # Tiles that all run at once need no order, which saves a small call a launch.
+            has_order = math.prod(problem.sizes[:2]) * tiles > runtime.card_of(order.device).multiprocessors
+            if has_order:
+                order = sort(*(counts[:, :, None, :lines] for counts in (order, full_counts)))[1][:, :, 0]
+            named |= {"Order": order, "has_order": int(has_order), "held_tiles": tiles}
         return named
 
 
