@@ -100,6 +100,15 @@ def test_rows_after_the_last_offset_give_0_and_may_hold_nan(device):
     check_rows_after_the_last_offset(device)
 
 
+@pytest.mark.devices("hopper", "cuda")
+def test_persistent_blocks_find_their_groups_going_back_and_forth(device):
+    """With several tiles across, a thread block returns to earlier groups. Some are empty, and rows are left over."""
+    sizes = (0, 300, 1, 0, 0, 129, 128, 7, 260, 0)
+    x, weights = randn(device, sum(sizes) + 3, 64), randn(device, len(sizes), 64, 520)
+    offsets = integers(device, sizes).cumsum(0, dtype=torch.int32)
+    assert_matches(tk.grouped_matmul, reference.grouped_matmul, x, weights, offsets)
+
+
 @simulated
 @exhaustive
 def test_hazards_of_groups_on_the_simulator(device):

@@ -45,6 +45,7 @@ ALIGNMENT = "tk.alignment"  # on a load: the bytes that its tensor's rows are al
 GATHERED = "tk.gathered"  # on a load: each of its rows is looked up in a tensor
 IN_PIECES = "tk.in_pieces"  # on a sum: one running total would round too much
 SEARCH = "tk_last_where"  # the call that stands for a `last_where`
+WALK = "tk_part_of"  # and the one for a `part_of`
 
 f32 = T.float32
 
@@ -99,6 +100,17 @@ def last_where(name: str, last: Expr, holds: Formula) -> Expr:
     """The greatest n from 1 to `last` for which holds(n), or else 0. It has to hold for all below that too."""
     n = tirx.Var("n", "int32")
     return let(name, tirx.call_pure_extern("int32", SEARCH, tirx.Let(n, T.int32(0), holds(n)), last))
+
+
+def part_of(number: Expr, last: Expr, size: Formula) -> tuple[Expr, Expr]:
+    """Parts 0 to `last` lie end to end, and part n has size(n) items. Gives an item's part, and its number within it.
+
+    The last part has no end. The sizes must be the same for all tiles.
+    """
+    n = tirx.Var("n", "int32")
+    found = let("found", tirx.call_pure_extern("uint64", WALK, tirx.Let(n, T.int32(0), size(n)), last, number))
+    part, within = (half.astype("uint32") for half in (found >> T.uint64(32), found))
+    return let("part", part).astype("int32"), let("within", within).astype("int32")
 
 
 def count(size: Index, tile: Index) -> Expr:

@@ -49,7 +49,7 @@ def grouped_gemm(spec: GroupedGemm, config: GemmConfig) -> PrimFunc:
     columns = Columns(spec.pairing, cols, cols // config.warp_cols // 2, *narrow(width))
     with blocks.kernel("grouped_gemm") as builder:
         A, B = Operand("A", (), spec.dtype), Operand("B", (experts,), spec.dtype, spec.b_transposed)
-        K, groups = scalar("K", "int32"), Groups(spec, rows, experts, height)
+        K, groups = scalar("K", "int32"), Groups(spec, config, experts, height)
         finish = results(spec, experts, height, width, columns)
         with tiles(groups.slots, count(columns.N, columns.results)) as (m, n):
             slot, left = groups.slot(m), let("left", n * columns.results)
@@ -69,7 +69,7 @@ def grouped_quantized(spec: GroupedQuantized, config: GemmConfig) -> PrimFunc:
     columns = Columns(spec.pairing, cols, cols // 2, *narrow(width))
     with blocks.kernel("grouped_quantized") as builder:
         A, weight = tensor("A", sizes("A_rows K"), spec.dtype), quantized.Weight(spec, (experts,))
-        groups, finish = Groups(spec, rows, experts, height), results(spec, experts, height, width, columns)
+        groups, finish = Groups(spec, config, experts, height), results(spec, experts, height, width, columns)
         tokens, K = narrow(*A.shape)
         with tiles(groups.slots, count(columns.N, columns.results)) as (m, n):
             slot, left = groups.slot(m), let("left", n * columns.results)

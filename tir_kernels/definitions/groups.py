@@ -13,6 +13,7 @@ from tvm.tirx import Buffer
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.sequences import checked, clamp, integers
 from tir_kernels.definitions.blocks import Formula, let, narrow, scalar, tensor
+from tir_kernels.specs import GemmConfig
 from tir_kernels.specs.experts import HALVES_PAIRED, INTERLEAVED, Grouped
 
 
@@ -30,10 +31,15 @@ def names_an_expert(id: Expr, experts: Expr) -> Expr:
 
 
 def bounds(Offsets: Buffer, group: Expr, M: Expr) -> tuple[Expr, Expr]:
+    start, end = extent(Offsets, group, M)
+    return settled("start", start), settled("end", end)
+
+
+def extent(Offsets: Buffer, group: Expr, M: Expr) -> tuple[Expr, Expr]:
     """A group's first row and the one after its last. The rows after the last offset are one more group."""
     start = blocks.read(Offsets, group > 0, (group - 1,))
     end = blocks.read(Offsets, group < narrow(*Offsets.shape)[0], (group,), M)
-    return settled("start", checked(start, M)), settled("end", checked(end, M))
+    return checked(start, M), checked(end, M)
 
 
 def token_of(Tokens: Buffer, row: Expr, tokens: Expr) -> Expr:
@@ -52,24 +58,36 @@ class Slot:
 class Groups:
     """Declares what says which of M rows belong to which of E weights."""
 
-    def __init__(self, spec: Grouped, rows: int, experts: Expr, height: Expr) -> None:
-        self.spec, self.rows, (self.E, self.M) = spec, rows, narrow(experts, height)
+    def __init__(self, spec: Grouped, config: GemmConfig, experts: Expr, height: Expr) -> None:
+        self.spec, self.rows, (self.E, self.M) = spec, config.rows, narrow(experts, height)
+        self.is_persistent = config.specialized
         if spec.ids:
             self.Ids, self.slots = tensor("Ids", (height,), spec.ids, dense_rows=False), self.M
             self.choices = scalar("choices", "int32") if spec.gathered else None
         else:
-            self.Offsets, self.slots = integers("Offsets", (experts,)), T.truncdiv(self.M, rows) + self.E + 1
+            self.Offsets, self.slots = integers("Offsets", (experts,)), T.truncdiv(self.M, self.rows) + self.E + 1
             self.Tokens = integers("Tokens", (height,)) if spec.gathered else None
 
     def slot(self, number: Expr) -> Slot:
         if self.spec.ids:
             id = let("id", self.Ids[number])
             return Slot(settled("expert", checked(id, self.E - 1)), number, number + 1, names_an_expert(id, self.E))
-        group = self.group_of(number)
-        start, end = bounds(self.Offsets, group, self.M)
-        top = settled("top", start + (number - self.first_slot(group, start)) * self.rows)
+        if self.is_persistent:
+            # These thread blocks have fixed shares, and keep in step only if none skips a tile. Out of step, each would
+            # read the same weights from memory at a time of its own. So the empty slots all come last.
+            group, within = blocks.part_of(number, self.E, self.slots_of)
+            start, end = bounds(self.Offsets, group, self.M)
+        else:
+            group = self.group_of(number)
+            start, end = bounds(self.Offsets, group, self.M)
+            within = number - self.first_slot(group, start)
+        top = settled("top", start + within * self.rows)
         blocks.skip_unless(top < end)
         return Slot(settled("expert", T.min(group, self.E - 1)), top, end, T.And(group < self.E, top < end))
+
+    def slots_of(self, group: Expr) -> Expr:
+        start, end = extent(self.Offsets, group, self.M)
+        return blocks.count(T.max(end - start, 0), self.rows)
 
     def first_slot(self, group: Expr, start: Expr) -> Expr:
         """This leaves each group enough slots, and at most one too many, with no sum over the groups before it."""

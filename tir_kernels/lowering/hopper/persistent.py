@@ -7,16 +7,17 @@ from tvm.ir import Expr, Var
 from tvm.script import tirx as T
 from tvm.tirx import Bind, For, ForKind, IfThenElse, Stmt
 
+from tir_kernels.definitions.blocks import WALK
 from tir_kernels.intrinsics.warp import GROUP, WARP
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.order import PEELED
 from tir_kernels.lowering.hopper.program import Code, run
-from tir_kernels.lowering.ir import find, mark, mentions, rewrite_marked, sequence, when
+from tir_kernels.lowering.ir import find, is_extern, mark, mentions, rewrite_marked, sequence, when
 from tir_kernels.lowering.launch import Launch, skipping_empty_tiles
 from tir_kernels.lowering.tiles import TileOrder
 
 REGISTERS = {2: (24, 240), 3: (32, 160), 4: (24, 112)}  # of a producer's and a consumer's thread, by consumer groups
-REGISTERS_FOR_RUNS = REGISTERS | {2: (56, 224)}  # a producer that looks up each box's address needs more
+REGISTERS_FOR_LOOK_UPS = REGISTERS | {2: (56, 224)}  # a producer that looks up its boxes or its tiles needs more
 GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152), 4: (56, 104)}  # such a producer's threads each hold their rows
 
 
@@ -24,6 +25,7 @@ class Grid:
     def __init__(self, launch: Launch, body: Stmt) -> None:
         self.launch, self.loops, self.ranks = launch, list(launch.grid), []
         self.gathers = any(mark(loop, marks.GATHER) for loop in find(body, For))  # all the producer's threads then run
+        self.walks = any(is_extern(bind.value, WALK) for bind in find(body, Bind))
         self.differing: set[Var] = set()  # the values that differ within a cluster
         launch.cluster = max(int(mark(loop, marks.CLUSTER) or 1) for loop in launch.grid)
         self.rank = tirx.truncmod(launch.block, launch.cluster)
@@ -73,8 +75,8 @@ class Grid:
         launch, groups = self.launch, self.launch.threads // GROUP
         producer = [*producer] if self.gathers else [self.by_issuers(producer, issuers)]
         if groups > 1:
-            budgets = GATHERING_REGISTERS if self.gathers else REGISTERS if issuers == 1 else REGISTERS_FOR_RUNS
-            few, many = budgets[groups]
+            budgets = REGISTERS_FOR_LOOK_UPS if issuers > 1 or self.walks else REGISTERS
+            few, many = (GATHERING_REGISTERS if self.gathers else budgets)[groups]
             producer.insert(0, T.ptx.setmaxnreg.dec.sync.aligned.u32(few))
             consumer = [T.ptx.setmaxnreg.inc.sync.aligned.u32(many), *consumer]
         return run(
