@@ -2,9 +2,12 @@ import functools
 
 import pytest
 import torch
+from torch._dynamo.trace_rules import get_torch_obj_rule_map
 from torch.utils._device import _device_constructors
 
-_device_constructors()  # a default device lists its functions once, and must find PyTorch's own, not the poisoning ones
+# A default device and the compiler each list PyTorch's functions once, and must not find the poisoning ones.
+_device_constructors()
+get_torch_obj_rule_map()
 
 
 @pytest.fixture(autouse=True)

@@ -240,7 +240,9 @@ def test_auxiliary_outputs_are_those_of_pytorchs_eager_attention(device):
 
 @native
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=exhaustive)])
-def test_compiles_whole_with_its_block_mask_and_gradients(device, backend):
+def test_compiles_whole_with_its_block_mask_and_gradients(device, backend, monkeypatch):
+    monkeypatch.undo()  # the compiler has to see PyTorch's own `empty`, not the poisoning one
+
     def layer(q, k, v, t, table, document, slope):
         (_, _, L, _), S = q.shape, k.shape[2]
         mask = tk.create_block_mask(masking(document, 3, S - L), 1, 2, L, S, q.device)

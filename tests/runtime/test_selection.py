@@ -84,7 +84,8 @@ def test_hopper_takes_its_own_kernels_only_where_it_has_them():
     assert chosen(Gemm("float16"), 1, 16, 4096, 4096) == ("sm_90a", False)
     assert chosen(Gemm("float32"), 1, 4096, 4096, 4096) == ("sm_80", False)
     assert chosen(Attention("bfloat16", mask="bool"), 4, 16, 16, 4096, 4096) == ("sm_90a", True)
-    assert chosen(Attention("bfloat16", dropout=True), 4, 16, 16, 4096, 4096) == ("sm_80", False)
+    assert chosen(Attention("bfloat16", dropout=True), 4, 16, 16, 4096, 4096) == ("sm_90a", True)
+    assert chosen(Attention("float32"), 4, 16, 16, 4096, 4096) == ("sm_80", False)
 
 
 def test_hopper_that_cannot_compile_runs_the_built_sm_80_kernel(cold, tmp_path, monkeypatch, caplog):

@@ -8,6 +8,7 @@ import pytest
 from tests.hopper import is_specialized
 from tir_kernels import kinds
 from tir_kernels.compiler.link import ARCHS, runs_on
+from tir_kernels.kinds.attention_backward import passes
 from tir_kernels.specs import (
     CARDS,
     Attention,
@@ -104,9 +105,15 @@ def every_kernel():
     return [kernel for arch in ARCHS for kernel in chosen(plain, cards_for(arch), arch)]
 
 
+def is_launched(kernel):
+    """Some heads take two kernels for their three gradients, in place of the one that their spec would have."""
+    return getattr(kernel.spec, "gradients", None) != "qkv" or passes(kernel.spec, kernel.arch) == ("qkv",)
+
+
 def every_config():
     """Each config that some card can get, with the plainest spec that gets it."""
-    return one_of_each(every_kernel(), lambda k: (k.arch, k.spec.operator, side(k), k.config))
+    launched = filter(is_launched, every_kernel())
+    return one_of_each(launched, lambda k: (k.arch, k.spec.operator, side(k), k.config))
 
 
 def name(kernel):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
@@ -12,6 +13,8 @@ from tests.ops.tolerance import assert_matches, assert_quantized
 from tir_kernels import runtime
 from tir_kernels.bench import reference
 from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.kinds.attention import Division
+from tir_kernels.ops.attention import programs
 from tir_kernels.specs import BYTES, Kernel
 
 DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}
@@ -107,7 +110,22 @@ def merge(spec, config, device):
 
 
 def divide_keys(spec, config, device):
-    assert_decode(*cache(device, [1100, 0, 65, 300]))
+    """Unpatched, a cache this small would be split evenly, with no such kernel."""
+    with patch("tir_kernels.kinds.attention.division", return_value=Division(True, 10)):
+        assert_decode(*cache(device, [1100, 0, 65, 300]))
+
+
+def block_lists(spec, config, device):
+    """A dense mask's blocks are classified and sorted. The keys of an empty block are never read."""
+    i, j = torch.arange(140, device=device)[:, None], torch.arange(300, device=device)
+    mask = (j < 128) | ((j >= 256) & ((i + j) % 3 > 0))
+    q, k, v = qkv(device, 140, 300, H=1, grad=False)
+    with patch.multiple(programs, FEWEST_SHARERS=1, FEWEST_SCORES=1, SHORTEST=1):
+        assert_matches(
+            lambda q, k, v: tk.attention(q, k, v.index_fill(2, j[128:256], torch.nan), mask=mask, return_lse=True),
+            partial(reference.attention, mask=mask),
+            *(q, k, v),
+        )
 
 
 PROBLEMS = {
@@ -121,4 +139,6 @@ PROBLEMS = {
     "query_gradient": around_backward,
     "merge": merge,
     "divide_keys": divide_keys,
+    "classify_blocks": block_lists,
+    "sort_blocks": block_lists,
 }
