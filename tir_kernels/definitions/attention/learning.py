@@ -62,11 +62,12 @@ class Learnt:
             return *function.element(place, indices, shape), copy & (narrow(copies)[0] - 1)
 
         def add(values: Buffer, is_wanted: bool, where: Callable[[Expr, Expr], Sequence[Index]]) -> None:
+            """Zeros are added too: a branch around each atomic would make the whole scan spill registers."""
+
             def place_of(j: Expr, n: Expr) -> tuple[Expr, Sequence[Index]]:
-                matters = tirx.any(values[j, n] < 0.0, values[j, n] > 0.0, T.isnan(values[j, n]))
-                if is_uniform is not None:
-                    matters = T.And(T.likely(is_uniform) if is_wanted else T.Not(T.likely(is_uniform)), matters)
-                return matters, where(j, n)
+                if is_uniform is None:
+                    return tirx.const(True), where(j, n)
+                return T.likely(is_uniform) if is_wanted else T.Not(T.likely(is_uniform)), where(j, n)
 
             blocks.add_into("add_terms", values, sums, place_of)
 
