@@ -23,6 +23,7 @@ from small_models import NotSmall, auto_class, build, families, inputs
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import tir_kernels as tk
+from tir_kernels.quantization.experts import stack_of, views
 from tir_kernels.quantization.linears import matrix_of
 
 OPTIONS: dict[str, Any] = {"bits": 4, "group_size": 32, "symmetric": False}
@@ -58,6 +59,12 @@ def compare_with_float(stage: str, model: Any, plain: Any) -> None:
     for name, layer in quantized_layers(model).items():
         linear = plain.get_submodule(name)
         linear.weight = torch.nn.Parameter(matrix_of(linear, layer.weight.dequantize()).contiguous())
+    for path, module in model.named_modules():
+        for name, view in views(module):
+            weight = stack_of(module, plain.get_parameter(f"{path}.{name}"))
+            weight.copy_(tk.quantize(weight, **OPTIONS).dequantize())
+            if not torch.equal(stack_of(module, view), weight):
+                raise AssertionError(f"{stage}: {path}.{name} is not its float weight, rounded")
     compare(stage, model, logits(plain), ROUNDING)
 
 
