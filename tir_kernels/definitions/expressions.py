@@ -225,7 +225,7 @@ class Function:
         elif node.operation == "div" and self.arguments[place]:
             result = operands[0] * self.arguments[place][0]
         else:
-            is_rough = self.rough and dtype_of(operands[0]) == "float32"
+            is_rough = self.rough and dtype_of(operands[0]) == "float32" and place not in self.expression.exact
             result = (ROUGHLY if is_rough else ON_REALS)[node.operation](*operands)
         if place in self.may_wrap and node.dtype != "bool":
             result = convert(convert(result, "int64"), node.dtype)

@@ -37,6 +37,7 @@ COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 DIVISIONS = ("div", "floor_divide", "remainder")
 EXTREMES = ("maximum", "minimum", "clamp_min", "clamp_max")
 BITWISE = tuple(f"bitwise_{name}" for name in ("and", "or", "xor", "left_shift", "right_shift"))
+STEPS = ("floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod")  # their real results jump
 # Each operation's number of operands. It means what PyTorch's function of that name does, but promotes no type: the
 # operands have been cast to one dtype already.
 ARITY = {
@@ -105,9 +106,27 @@ class Expression:
             found.append(own.union(*(found[operand] for operand in node.operands)))
         return tuple(found)
 
+    @cached_property
+    def exact(self) -> frozenset[int]:
+        """The places that a kernel may not approximate, since the first output jumps with their last bit.
+
+        `(n / 41).floor()` is one too small at n = 41 if it multiplies by 1 / 41. What depends on a real input is left
+        out: that input has been rounded already, so nobody can count on which side of a jump it falls.
+        """
+        reals = {self.nodes[place].slot for place in self.places(INPUT) if self.nodes[place].dtype in REALS}
+        nodes = {place: self.nodes[place] for place in self.needed_for(self.outputs[:1])}
+        jumps = [
+            place
+            for place, node in nodes.items()
+            if (node.operation in STEPS or node.dtype in INTEGERS) and self.inputs_of[place].isdisjoint(reals)
+        ]
+        return frozenset(self.needed_for(jumps))
+
     def number_that_divides(self, node: Node) -> Node | None:
         """The divisor, if it is a number by which a kernel divides with a multiplication: a GPU has no division."""
         if node.operation not in DIVISIONS:
+            return None
+        if node.operation == "div" and node.operands[1] in self.exact:
             return None
         divisor = self.nodes[node.operands[1]]
         if divisor.operation == "cast" and divisor.dtype == "int64":

@@ -105,6 +105,11 @@ COPIES = ("clone", "lift_fresh_copy")
 FILLS = ("zeros", "ones", "full", "scalar_tensor", "empty")  # and their `new_` and `_like` forms
 
 
+def is_same_value(result: Any, source: Tensor) -> bool:
+    """ATen calls an operator a view if it may be one. `to` copies for another dtype, and `view` may reinterpret bits."""
+    return isinstance(result, Tensor) and (result.data_ptr(), result.dtype) == (source.data_ptr(), source.dtype)
+
+
 class Recorder(TorchDispatchMode):
     """Adds a node for each operator that runs on its stand-ins, which are tensors of one element."""
 
@@ -138,8 +143,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         name = RENAMED.get(name, name.removesuffix("_"))  # the backward formulas work in place
-        if func.is_view or name == "result_type":
-            return func(*args, **kwargs)
+        result = func(*args, **kwargs) if func.is_view or name == "result_type" else None
+        if name == "result_type" or (func.is_view and is_same_value(result, args[0])):
+            return result
         place = self.rewritten(name, args, kwargs)
         result = func(*args, **kwargs)
         if place is None and isinstance(result, Tensor) and result.numel() == 1:
@@ -245,6 +251,8 @@ def with_derivatives(expression: Expression, by: Sequence[int | None]) -> Expres
             continue
         # Rounding to 16 bits passes its gradient on as it is. Autograd would round that too.
         value = run_node(node._replace(dtype=widened(node.dtype)), [values[operand] for operand in node.operands])
+        if node.operation == "floor_divide":  # its derivative is 0, for which autograd has no formula
+            value = value.detach()
         if value.data_ptr() in recorder.known:
             value = value.clone()
         value.data.fill_(1)  # a stand-in that came out as 0 could not divide

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tir_kernels.ops.tracer.aten import Recorder, UntraceableError, name_of, undisturbed, widened
+from tir_kernels.ops.tracer.aten import REWRITTEN, Recorder, UntraceableError, name_of, undisturbed, widened
 from tir_kernels.specs.expression import INTEGERS, NUMBER, READ, Builder, parse
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,6 +48,11 @@ def remembered(function: Function) -> Function:
 def called(function: Any) -> str:
     """A function is a callable, or the name of a tensor's method."""
     return (function if isinstance(function, str) else function.__name__).strip("_")
+
+
+@remembered
+def is_method(name: str) -> bool:
+    return callable(getattr(Tensor, name, None))
 
 
 @remembered
@@ -119,13 +124,17 @@ def recorded(function: Any, keywords: tuple[str, ...], arguments: tuple[Any, ...
     with recorder:
         if name in ("full_like", "new_full"):  # they would read the number
             result = named.get("fill_value", positional[-1]).to(named.get("dtype") or values[0].dtype)
+        elif name == "masked_fill":  # it would refuse a value of one dimension
+            result = REWRITTEN[name](*positional, **named)
         else:
             result = (getattr(Tensor, function) if isinstance(function, str) else function)(*positional, **named)
     if not isinstance(result, Tensor) or result.numel() != 1:
         raise UntraceableError(f"calls {name}, which does not give one number")
     place = recorder.place(result, widened(name_of(result.dtype)))
-    if recorder.builder.nodes[place].operation == NUMBER:  # from here on it promotes as a tensor does
-        place = recorder.builder.add(recorder.builder.nodes[place].dtype, "detach", place)
+    node = recorder.builder.nodes[place]
+    source = recorder.builder.nodes[node.operands[0]] if node.operation == "cast" else node
+    if source.operation == NUMBER:  # from here on it promotes and divides as a tensor does
+        place = recorder.builder.add(node.dtype, "detach", place)
     return recorder.builder.finish([place])
 
 

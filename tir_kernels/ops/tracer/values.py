@@ -6,7 +6,7 @@ sees. A tensor or a number becomes a run-time argument where it meets a symbolic
 
 import operator
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NoReturn
@@ -31,6 +31,18 @@ class Captures:
         self.device = device
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
+        self.has_gradients = False  # whether the formula that is being traced may be differentiated
+
+    def value(self, text: str) -> "Value":
+        """The result of an operation. Autograd never sees one, so what would hide it from autograd is obeyed here."""
+        if self.has_gradients and not torch.is_grad_enabled() and calls.dtype_of(text) in REALS:
+            # Unlike `no_grad`, an autograd function turns forward-mode derivatives off too.
+            if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
+                raise UntraceableError(
+                    "calls an autograd.Function, whose own backward a kernel cannot use: write it with detach()"
+                )
+            text = calls.applied("detach", (), text)
+        return Value(self, text)
 
     def number(self, value: Any, least: int = -SMALL) -> str:
         if isinstance(value, bool):
@@ -72,6 +84,8 @@ class Captures:
             return x.whole().text
         if isinstance(x, Real):  # NumPy's
             return self.operand(int(x) if isinstance(x, Integral) else float(x), role)
+        if isinstance(x, tuple | list) and any(isinstance(each, Value | Part) for each in x):
+            raise UntraceableError("passes a list of values, as to stack or cat: compute with them one by one")
         return tuple(x) if isinstance(x, list) else x, False
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -84,7 +98,7 @@ class Captures:
             operands.append(self.operand(x, role))
         for name, x in keywords.items():
             operands.append(self.operand(x, calls.SETTING if name == "alpha" else role))
-        return Value(self, calls.applied(function, tuple(keywords), *operands))
+        return self.value(calls.applied(function, tuple(keywords), *operands))
 
 
 class Part:
@@ -104,7 +118,17 @@ class Part:
             raise UntraceableError(f"gives {len(indices)} indices to a tensor of shape {list(self.tensor.shape)}")
         if len(indices) < self.tensor.ndim:
             return Part(self.captures, self.tensor, indices)
-        return Value(self.captures, self.captures.read(self.tensor, indices))
+        return self.captures.value(self.captures.read(self.tensor, indices))
+
+    def __len__(self) -> int:
+        return self.tensor.shape[len(self.indices)]
+
+    def __iter__(self) -> Iterator[Any]:
+        """Python would otherwise index until an IndexError, which never comes."""
+        return iter([self[n] for n in range(len(self))])
+
+    def __bool__(self) -> bool:
+        return bool(self.whole())
 
     def whole(self) -> "Value":
         """Its one element."""
@@ -140,6 +164,10 @@ class Value:
     def device(self) -> torch.device:
         return self.captures.device
 
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return dispatch(function, args, kwargs or {})
@@ -149,6 +177,8 @@ class Value:
             raise AttributeError(name)
         if name in ("item", "tolist", "numpy"):
             self.__index__()
+        if not calls.is_method(name):
+            raise UntraceableError(f"asks for {name} of a value that is known only inside the kernel")
         return lambda *arguments, **keywords: self.captures.call(name, (self, *arguments), keywords)
 
     def __bool__(self) -> NoReturn:
@@ -207,6 +237,7 @@ def trace(function: Callable[..., Any], name: str, inputs: Sequence[str], result
     """
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; it must be a function of {len(inputs)} arguments")
+    captures.has_gradients = torch.is_grad_enabled() and result in REALS
     try:
         values = [Value(captures, calls.leaf(dtype, INPUT, slot)) for slot, dtype in enumerate(inputs)]
         if torch.compiler.is_dynamo_compiling():
