@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -155,9 +156,87 @@ def test_state_whose_experts_are_floats_loads_as_it_was_saved():
     assert torch.equal(logits_of(using(model, "eager")), logits_of(floats))
 
 
+def test_model_made_on_the_meta_device_takes_a_state():
+    model = quantized("qwen3_moe")
+    for assign in (False, True):
+        empty = tk.quantize_model(mixture("qwen3_moe", "meta"), **ONLY_EXPERTS)
+        (empty if assign else empty.to_empty(device="cpu")).load_state_dict(model.state_dict(), assign=assign)
+        assert all(x.is_cpu and not x.is_meta for x in empty.parameters())
+        assert torch.equal(experts_of(empty).down_proj, experts_of(model).down_proj)
+
+
+def test_initializing_a_quantized_model_again_keeps_its_weights():
+    model = tk.quantize_model(mixture("qwen3_moe"), **OPTIONS)
+    before = copy.deepcopy(model.state_dict())
+    model.init_weights()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_transformers_that_does_not_know_us_refuses_quantized_experts(tmp_path):
+    """No linear layer is quantized here, so the folder has no marker."""
+    model = quantized("qwen3_moe")
+    model.save_pretrained(tmp_path / "codes")
+    type(model).from_pretrained(tmp_path / "codes").dequantize().save_pretrained(tmp_path / "floats")
+    quantizers = transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING
+    implementations = transformers.integrations.moe.ExpertsInterface._global_mapping
+    with mock.patch.dict(quantizers), mock.patch.dict(implementations):
+        del quantizers["tir_kernels"], implementations["tir_kernels"]
+        with pytest.raises(ValueError, match="tir_kernels"):
+            type(model).from_pretrained(tmp_path / "codes")
+        floats = type(model).from_pretrained(tmp_path / "floats")
+    assert torch.equal(experts_of(floats).down_proj, experts_of(model).down_proj)
+
+
 @exhaustive
-def test_offloaded_experts(tmp_path):
+def test_pickled_block_runs_in_a_program_that_registers_nothing(tmp_path):
+    torch.save(tk.quantize_model(mixture("qwen3_moe").model.layers[0].mlp), tmp_path / "block")
+    program = (
+        "import sys, torch; print(torch.load(sys.argv[1], weights_only=False)(torch.ones(1, 3, 128).half()).shape)"
+    )
+    assert "[1, 3, 128]" in finish(start("-c", program, tmp_path / "block"))
+
+
+def test_tied_experts_share_their_codes():
+    first, second = (experts_of(mixture("qwen3_moe")) for _ in range(2))
+    second.down_proj = first.down_proj
+    tk.quantize_model(torch.nn.ModuleList([first, second]))
+    assert first.quantized_down_proj._words is second.quantized_down_proj._words
+
+
+def test_tied_experts_are_left_on_load(tmp_path, monkeypatch):
+    monkeypatch.setitem(MIXTURES["qwen3_moe"], "num_hidden_layers", 2)
     floats = mixture("qwen3_moe")
+    copied, original = (f"model.layers.{n}.mlp.experts.down_proj" for n in (1, 0))
+    monkeypatch.setattr(type(floats), "_tied_weights_keys", {copied: original})
+    floats.config.tie_word_embeddings = True
+    state = {name: x for name, x in floats.state_dict().items() if name != copied}
+    options = {"config": floats.config, "quantization_config": tk.QuantizationConfig(**ONLY_EXPERTS)}
+    model = type(floats).from_pretrained(None, state_dict=state, dtype=torch.float16, **options)
+    assert torch.equal(model.get_parameter(copied), state[original])
+
+
+@pytest.mark.parametrize("special", ["offloaded", "float8"])
+def test_experts_that_are_not_plain_weights_are_left(special):
+    module = experts_of(mixture("qwen3_moe"))
+    if special == "offloaded":
+        pytest.importorskip("accelerate").cpu_offload(module, execution_device="cpu")
+    else:
+        module.to(torch.float8_e4m3fn)
+    with pytest.warns(UserWarning) as caught:
+        tk.quantize_model(module)
+    assert "would be lost: gate_up_proj, down_proj" in str(caught[0].message)
+    assert type(module.down_proj) is torch.nn.Parameter
+
+
+def test_offloading_quantized_experts_by_hand_is_refused():
+    with pytest.raises(TypeError, match="device_map"):
+        pytest.importorskip("accelerate").cpu_offload(quantized("qwen3_moe"), execution_device="cpu")
+
+
+@exhaustive
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_offloaded_experts(tmp_path, family):
+    floats = mixture(family)
     floats.save_pretrained(tmp_path)
     places = dict.fromkeys(("model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"), "cpu")
     options = {"device_map": places | {"model.layers": "disk"}, "offload_folder": tmp_path / "offloaded"}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tir_kernels.ops.checks import FLOATS
 from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import Packed
 from tir_kernels.quantization.tensor import LayerWeight
@@ -30,6 +31,12 @@ def float_projections(module: nn.Module) -> Iterator[str]:
     for name in PROJECTIONS if is_experts(module) else ():
         if (weight := module._parameters.get(name)) is not None and not isinstance(weight, ExpertsWeight):
             yield from [name] * (weight.ndim == 3)
+
+
+def is_ordinary(module: nn.Module, name: str) -> bool:
+    """Whether the parameter holds the weight itself: not another quantizer's codes, a shard or an offloaded one."""
+    weight = getattr(module, name)
+    return type(weight) is nn.Parameter and weight.dtype in FLOATS and "forward" not in vars(module)
 
 
 def stack_of(module: Any, weight: Tensor) -> Tensor:
@@ -54,7 +61,12 @@ class ExpertsWeight(LayerWeight):
 
     _is_param = True  # which makes it an instance of nn.Parameter
 
-    def __new__(cls, holder: QuantStack, transposed: bool, *others: Any) -> "ExpertsWeight":
+    def __new__(cls, holder: QuantStack, transposed: bool = False, *others: Any, **options: Any) -> "ExpertsWeight":
+        if not isinstance(holder, QuantStack):  # accelerate moves a parameter by calling its class on the values
+            raise TypeError(
+                "quantized experts cannot be moved one parameter at a time, as accelerate's dispatch_model and "
+                'cpu_offload do. Give from_pretrained a device_map instead, or quantize with "experts" in skip'
+            )
         weight = holder._quantized()
         E, N, K = weight.shape
         shape = (E, K, N) if transposed else (E, N, K)
@@ -74,6 +86,11 @@ class ExpertsWeight(LayerWeight):
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
         return self.size()
+
+    # The wrapper itself stays on the device where it was made, while its holder moves.
+    is_meta = property(lambda self: self.device.type == "meta")  # type: ignore[assignment]
+    is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
+    is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
 
     def element_size(self) -> int:
         """Its memory is its holder's, and counts there."""
@@ -98,6 +115,8 @@ class ExpertsWeight(LayerWeight):
     def _write(self, values: Tensor) -> None:
         if values.shape != self.shape:
             raise ValueError(f"the new weight has shape {list(values.shape)}; it must be {list(self.shape)}")
+        if hasattr(values, "_empty_version") and values._empty_version == values._version:
+            return  # `to_empty` has emptied the holder already, and what is in fresh memory cannot be rounded
         if not values.is_meta and torch.equal(values, self.dequantize().to(values)):
             self._holder._dtype = values.dtype  # a mere cast, such as PEFT gives every parameter
         else:
@@ -115,8 +134,15 @@ class ExpertsWeight(LayerWeight):
     ) -> Any:
         name, kwargs = func.__name__, kwargs or {}
         if args and type(own := args[0]) is ExpertsWeight:
-            if name in ("set_", "copy_", "_has_compatible_shallow_copy_type") and args[1:2] and args[1] is own:
-                return own if name.endswith("_") else True
+            if name == "_has_compatible_shallow_copy_type":  # so that a module converts it by writing to `data`
+                return True
+            if name in ("set_", "copy_") and args[1:2] and args[1] is own:
+                return own
+            if func is torch.empty_like and set(kwargs) == {"device"}:
+                with torch.inference_mode(False):  # or it would not count its versions
+                    empty: Any = torch.empty(own.shape, dtype=own.dtype, **kwargs)
+                empty._empty_version = empty._version
+                return empty
             if name in _CONVERSIONS:  # a module converts its children first, so the holder has been converted already
                 probe = torch.empty(0, dtype=own.dtype, device=own.device)
                 if func(probe, *args[1:], **kwargs) is probe:

@@ -54,11 +54,14 @@ def quantize_model(
 
     stacks = []
     for dotted, (module, name) in choose_experts(model, skip).items():
+        key = id(getattr(module, name)), module.is_transposed
         try:
-            stack = experts.stack_of(module, getattr(module, name))
-            stacks.append((module, name, quantize(stack, bits=bits, group_size=group_size, symmetric=symmetric)))
+            if key not in weights:
+                stack = experts.stack_of(module, getattr(module, name))
+                weights[key] = quantize(stack, bits=bits, group_size=group_size, symmetric=symmetric)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{dotted}: {error}") from None
+        stacks.append((module, name, weights[key]))
 
     for module, name, weight in stacks:
         experts.install(module, name, weight)

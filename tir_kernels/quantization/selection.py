@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tir_kernels.ops.checks import HALVES
-from tir_kernels.quantization.experts import float_projections
+from tir_kernels.quantization.experts import float_projections, is_ordinary
 from tir_kernels.quantization.linears import is_customized, is_linear, matrix_of
 
 HEAD = "lm_head"  # in `skip` this stands for the output heads too, whatever their names
@@ -82,7 +82,12 @@ def choose_layers(model: nn.Module, skip: list[str]) -> tuple[dict[Any, list[str
 
 
 def choose_experts(model: nn.Module, skip: list[str]) -> dict[str, tuple[Any, str]]:
-    """The stacks of experts to quantize, by their dotted names: each one's module, and its name there."""
+    """The stacks of experts to quantize."""
+    return {dotted: place for dotted, place in float_experts(model, skip).items() if is_ordinary(*place)}
+
+
+def float_experts(model: nn.Module, skip: list[str]) -> dict[str, tuple[Any, str]]:
+    """The stacks of experts that are not skipped, by their dotted names: each one's module, and its name there."""
     found = {}
     for path, module in model.named_modules():
         for name in float_projections(module):
@@ -94,14 +99,16 @@ def choose_experts(model: nn.Module, skip: list[str]) -> dict[str, tuple[Any, st
 
 def warn_of_surprises(model: nn.Module, skip: list[str], left: dict[Any, Left]) -> None:
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    names[:0] = choose_experts(model, [])
+    names[:0] = float_experts(model, [])
     if unmatched := [entry for entry in skip if entry != HEAD and not any(matches(entry, name) for name in names)]:
         warnings.warn(
             f"skip holds {', '.join(map(repr, unmatched))}, which matches no module. An entry is whole parts of a "
             f"dotted name such as {names[-1]!r}, or a glob",
             stacklevel=4,
         )
-    if customized := [name for name, module in model.named_modules() if left.get(module) is Left.CUSTOMIZED]:
+    customized = [name for name, module in model.named_modules() if left.get(module) is Left.CUSTOMIZED]
+    customized += [dotted for dotted, place in float_experts(model, skip).items() if not is_ordinary(*place)]
+    if customized:
         warnings.warn(
             f"not quantized, as a subclass, a hook or a special weight would be lost: {', '.join(customized)}",
             stacklevel=4,

@@ -26,6 +26,7 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc, override]
     """A tensor with no memory of its own. Reading it dequantizes a copy, and writing to it quantizes the layer anew."""
 
     _store: Callable[[Packed], None]
+    _is_hf_initialized = True  # or a transformers model that is built around this one would draw the weight anew
 
     def __new__(cls, weight: QuantizedWeight, store: Callable[[Packed], None]) -> "LayerWeight":
         return Tensor._make_wrapper_subclass(cls, weight.shape, dtype=weight.dtype, device=weight.device)

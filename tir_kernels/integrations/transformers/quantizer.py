@@ -19,7 +19,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tir_kernels.integrations.transformers import NAME, config, saving
-from tir_kernels.integrations.transformers.experts import switch_quantized_experts
+from tir_kernels.integrations.transformers.experts import SAVED_CHOICE, switch_quantized_experts
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts, quantize
 from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import Packed, is_distributed
@@ -115,7 +115,7 @@ class Quantizer(HfQuantizer):
                 self.left[layer] = Left.FLOAT32
             else:
                 self.chosen.add(weight)
-        self.chosen.update(choose_experts(model, skip))
+        self.chosen.update(choose_experts(model, skip).keys() - tied)
         if not self.pre_quantized:
             warn_of_surprises(model, skip, self.left)
 
@@ -225,6 +225,8 @@ class Quantizer(HfQuantizer):
                 model.set_submodule(name, dequantized(layer, dtype))
             for projection, view in experts.views(layer):
                 experts.restore(layer, projection, view.dequantize(dtype))
+            if hasattr(layer, "config"):
+                vars(layer.config).pop(SAVED_CHOICE, None)
         del model.hqq_quantized
         return model
 
@@ -267,6 +269,10 @@ def placed(layer: Any, weight: QuantizedWeight) -> Packed:
 
 def install_stack(module: Any, name: str, weight: QuantizedWeight) -> None:
     """Under expert or tensor parallelism each rank was handed its own part, which is what `forward` wants."""
+    hook: Any = getattr(module, "_hf_hook", None)
+    if getattr(hook, "offload", False):  # it would fetch the stand-in for the codes too, so the biases come to stay
+        hook.pre_forward(module)
+        hook.offload = False
     is_shard, holder = is_distributed(getattr(module, name)), getattr(module, experts.PREFIX + name)
     experts.install(module, name, QuantizedWeight(placed(holder, weight), weight.dtype)).is_shard = is_shard
     if hasattr(holder, "_hf_hook"):
