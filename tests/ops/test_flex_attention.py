@@ -156,6 +156,32 @@ def test_block_mask_is_pytorchs(device, block):
 
 
 @exhaustive
+@not_sm_80
+def test_a_quotient_that_is_whole_is_not_rounded_down(device):
+    """In float32, 41 * (1 / 41) is less than 1."""
+    slopes = torch.tensor([0.5, -1.0], device=device, requires_grad=True)
+
+    def scoring(slopes):
+        return lambda score, b, h, i, j: score.abs() + slopes[h].abs() * (j / 41).floor()
+
+    assert_flex(qkv(device), scoring, [slopes])
+
+
+@exhaustive
+@cpu_only
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_formula_may_use_a_length(device, strict):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return tk.flex_attention(q, k, v, lambda score, b, h, i, j: score + (j == k.shape[2] - 1))
+
+    lengths = [{2: torch.export.Dim.AUTO}] * 3
+    exported = torch.export.export(Layer(), tuple(qkv(device, grad=False)), dynamic_shapes=lengths, strict=strict)
+    inputs = qkv(device, 50, 90, grad=False)
+    assert_same(exported.module()(*inputs), Layer()(*inputs))
+
+
+@exhaustive
 @native
 def test_block_mask_of_262144_tokens(device):
     mask = tk.create_block_mask(lambda b, h, i, j: i >= j, None, None, 2**18, 2**18, device)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tir_kernels.ops.tracer import Captures, differentiate, evaluate, trace
+from tir_kernels.ops.tracer import Captures, differentiate, evaluate, kernel_arguments, trace
 from tir_kernels.specs.expression import parse
 
 GATES = {
@@ -18,8 +18,21 @@ GATES = {
     "softplus": lambda gate, up: F.softplus(gate * 100) - torch.maximum(gate, up).abs().sqrt().detach(),
     "decomposed": lambda gate, up: F.leaky_relu(gate, 0.1) * F.elu(up) + F.mish(gate) + torch.add(gate, up, alpha=2),
     "masked": lambda gate, up: (gate / (up**2 + 1)).masked_fill(up > 1, 0.5).type_as(gate) + 2**up,
+    "signs": lambda gate, up: gate.abs() * up.sign() + F.softsign(up) + torch.logical_and(gate, up) * gate,
+    "integers": lambda gate, up: (
+        gate.long() ** 2.0 + up.long().abs() ** 0.5 + gate.long().masked_fill(up > 0, 2.5) * up
+    ),
+    "floors": lambda gate, up: (
+        gate.div(up.abs() + 1, rounding_mode="floor") + gate.long() // torch.full_like(up, -2).long()
+    ),
+    "no_grad": lambda gate, up: gate * torch.no_grad()(torch.mul)(gate, up),
     "one input": lambda gate, up: gate.tanh().exp(),
 }
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, grad: grad)
 
 
 def traced(function, inputs=("float32", "float32"), result="float32"):
@@ -70,12 +83,53 @@ def test_other_values_give_the_same_text_from_a_closure_or_an_attribute():
         (lambda x, n: x + torch.ones(3, 4)[n], r"shape \[4\]"),
         (lambda x, n: x + torch.ones(3)[x], "by a float32"),
         (lambda x, n: x + torch.ones(3, 4)[:, n], "slice the tensor first"),
+        (lambda x, n: x if torch.ones(3, 1)[n] else -x, "a Python `if`"),
+        (lambda x, n: torch.stack([x, x]), "a list of values"),
+        (lambda x, n: x.view(torch.int32), "view"),
+        (lambda x, n: x if x.requires_grad else -x, "asks for requires_grad"),
     ],
 )
 def test_what_cannot_be_traced_is_named_with_the_users_line(formula, cause):
     with pytest.raises(ValueError, match=cause) as raised:
         traced(formula, ("float32", "int64"))
     assert f'test_tracer.py", line {formula.__code__.co_firstlineno}' in str(raised.value)
+
+
+def test_an_autograd_function_is_refused_only_where_its_backward_matters():
+    with pytest.raises(ValueError, match=r"autograd\.Function"):
+        traced(lambda gate, up: StraightThrough.apply(gate))
+    with torch.no_grad():
+        assert traced(lambda gate, up: StraightThrough.apply(gate))[0] == traced(lambda gate, up: gate.round())[0]
+
+
+def test_a_row_of_a_table_unpacks():
+    table, n = torch.randn(5, 3), torch.arange(5)
+    text, captures = traced(lambda n: sum(table[n]) / len(table[n]), ("int64",))
+    torch.testing.assert_close(evaluate(parse(text), [n], captures.tensors, captures.numbers), [table.mean(1)])
+
+
+def test_only_a_division_that_decides_a_jump_goes_without_its_inverse():
+    text, captures = traced(lambda x, n: (x / 3).floor() + n / 5 + (n / 41).floor(), ("float32", "int64"))
+    named = kernel_arguments([text], captures.tensors, captures.numbers)
+    assert [value for name, value in named.items() if name.endswith("inverse")] == [1 / 3, 1 / 5]
+
+
+def test_torch_compile_follows_a_formula_whose_numbers_change():
+    hidden, table, n = torch.arange(9) % 4 == 1, torch.randn(2, 9), torch.arange(9)
+
+    def formula(n, size):
+        value = torch.where(~hidden[n] & (abs(n - 4) < size), 20 // (n + 1), size - n)
+        value += 100 * (n == size) + 1000 * (size != n)
+        return value * table[1][n]
+
+    def run(x, size):
+        text, captures = traced(lambda n: formula(n, size), ("int64",))
+        return x + 1, text, captures.tensors, captures.numbers
+
+    compiled = torch.compile(run, fullgraph=True, backend="eager")
+    for size in (2, 3, 5):
+        _, text, *captured = compiled(n, size)
+        torch.testing.assert_close(evaluate(parse(text), [n], *captured), [formula(n, size)])
 
 
 @pytest.mark.parametrize(

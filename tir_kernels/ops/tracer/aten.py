@@ -106,7 +106,7 @@ FILLS = ("zeros", "ones", "full", "scalar_tensor", "empty")  # and their `new_` 
 
 
 def is_same_value(result: Any, source: Tensor) -> bool:
-    """ATen calls an operator a view if it may be one. `to` copies for another dtype, and `view` may reinterpret bits."""
+    """To ATen, all that may be a view is one. But `to` copies for another dtype, and `view` may reinterpret bits."""
     return isinstance(result, Tensor) and (result.data_ptr(), result.dtype) == (source.data_ptr(), source.dtype)
 
 

@@ -45,9 +45,14 @@ def remembered(function: Function) -> Function:
 
 
 @remembered
-def called(function: Any) -> str:
+def spelling(function: Any) -> str:
     """A function is a callable, or the name of a tensor's method."""
-    return (function if isinstance(function, str) else function.__name__).strip("_")
+    return function if isinstance(function, str) else function.__name__
+
+
+@remembered
+def called(function: Any) -> str:
+    return spelling(function).strip("_")
 
 
 @remembered
@@ -96,7 +101,7 @@ def read(dtype: torch.dtype, slot: int, *indices: str) -> str:
 @remembered
 def applied(function: Any, keywords: tuple[str, ...], *arguments: Any) -> str:
     """An argument is an expression's text, or (a setting, whether it is a float). The last ones have the `keywords`."""
-    name = function if isinstance(function, str) else function.__name__
+    name = spelling(function)
     if (name.endswith("_") and not name.endswith("__") and name not in ("and_", "or_")) or "out" in keywords:
         raise UntraceableError(f"calls {name}, which writes in place")
     return undisturbed(lambda: str(recorded(function, keywords, arguments)))

@@ -17,10 +17,19 @@ from torch import Tensor
 from tir_kernels.ops import checks
 from tir_kernels.ops.tracer import calls
 from tir_kernels.ops.tracer.aten import FIXED_POWERS, UntraceableError
+from tir_kernels.ops.tracer.stand_ins import StandIns, is_stand_in
 from tir_kernels.specs.expression import INPUT, INTEGERS, NUMBER, REALS, SMALL
 
 READABLE = tuple(getattr(torch, name) for name in (*INTEGERS, *REALS))
 FIXED_EXPONENTS = tuple(FIXED_POWERS)
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+# By the names under which a mode sees `1 - x` and `x -= 1`.
+REFLECTED = {f"__r{name}__": getattr(operator, f"__{name}__") for name in ARITHMETIC} | {"__rdiv__": operator.truediv}
+IN_PLACE = {
+    spelling: getattr(operator, f"__{name}__")
+    for name in ARITHMETIC
+    for spelling in (f"__i{name}__", f"i{name}", f"{name}_")
+} | {"div_": operator.truediv, "floor_divide_": operator.floordiv, "remainder_": operator.mod}
 NOT_THE_USERS = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
@@ -32,9 +41,10 @@ class Captures:
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
         self.has_gradients = False  # whether the formula that is being traced may be differentiated
+        self.stand_ins: StandIns | None = None  # under torch.compile
 
-    def value(self, text: str) -> "Value":
-        """The result of an operation. Autograd never sees one, so what would hide it from autograd is obeyed here."""
+    def value(self, text: str) -> Any:
+        """What the formula gets for an expression. Autograd never sees it, so `no_grad` is obeyed here."""
         if self.has_gradients and not torch.is_grad_enabled() and calls.dtype_of(text) in REALS:
             # Unlike `no_grad`, an autograd function turns forward-mode derivatives off too.
             if not torch.compiler.is_compiling() and not torch._C._is_fwd_grad_enabled():
@@ -42,12 +52,17 @@ class Captures:
                     "calls an autograd.Function, whose own backward a kernel cannot use: write it with detach()"
                 )
             text = calls.applied("detach", (), text)
-        return Value(self, text)
+        return Value(self, text) if self.stand_ins is None else self.stand_ins.add(text)
+
+    def is_symbolic(self, x: Any) -> bool:
+        if isinstance(x, tuple | list):
+            return any(self.is_symbolic(each) for each in x)
+        return isinstance(x, Value | Part) or (self.stand_ins is not None and is_stand_in(x))
 
     def number(self, value: Any, least: int = -SMALL) -> str:
         if isinstance(value, bool):
             dtype = "bool"
-        elif isinstance(value, int):
+        elif isinstance(value, int | torch.SymInt):
             dtype = "int32" if least <= value <= SMALL else "int64"
         else:
             dtype = "float64"
@@ -74,23 +89,29 @@ class Captures:
         """An argument as `calls.applied` takes it."""
         if isinstance(x, Value):
             return x.text
-        if isinstance(x, int | float):
+        if isinstance(x, int | float | torch.SymInt | torch.SymFloat):
             if role == calls.SETTING or (role == calls.EXPONENT and x in FIXED_EXPONENTS):
                 return x, isinstance(x, float)
             return self.number(x, 1 if role == calls.DIVISOR else -SMALL)
         if isinstance(x, Tensor):
-            return Part(self, x, ()).whole().text
+            if self.stand_ins is not None and is_stand_in(x):
+                return self.stand_ins.text_of(x)
+            x = Part(self, x, ())
         if isinstance(x, Part):
-            return x.whole().text
+            return self.operand(x.whole(), role)
         if isinstance(x, Real):  # NumPy's
             return self.operand(int(x) if isinstance(x, Integral) else float(x), role)
-        if isinstance(x, tuple | list) and any(isinstance(each, Value | Part) for each in x):
+        if hasattr(x, "ndim"):  # torch.compile takes NumPy's numbers for arrays
+            return self.operand(torch.as_tensor(x), role)
+        if self.is_symbolic(x):
             raise UntraceableError("passes a list of values, as to stack or cat: compute with them one by one")
         return tuple(x) if isinstance(x, list) else x, False
 
     def call(self, function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
         role = calls.role_of(function)
         if role == calls.INDEXING:
+            if self.is_symbolic(arguments[0]):
+                raise UntraceableError("indexes a value of no dimensions")
             return Part(self, arguments[0], ())[arguments[1]]
         # Only the second operand is a divisor or an exponent.
         operands = [self.operand(arguments[0], role if role == calls.SETTING else calls.OPERAND)] if arguments else []
@@ -130,7 +151,7 @@ class Part:
     def __bool__(self) -> bool:
         return bool(self.whole())
 
-    def whole(self) -> "Value":
+    def whole(self) -> Any:
         """Its one element."""
         rest = self.tensor.shape[len(self.indices) :]
         if any(size != 1 for size in rest):
@@ -205,10 +226,23 @@ def dispatch(function: Any, arguments: Sequence[Any], keywords: dict[str, Any]) 
 
 
 class Dispatching(torch.overrides.TorchFunctionMode):
-    """`torch.compile` does not look inside a tuple of indices for a `__torch_function__`, but it obeys a mode."""
+    """Sees what a formula does with its `StandIns`."""
+
+    def __init__(self, captures: Captures, stand_ins: StandIns) -> None:
+        super().__init__()
+        self.captures, self.stand_ins = captures, stand_ins
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        return dispatch(function, args, kwargs or {})
+        name, kwargs = calls.spelling(function), kwargs or {}
+        if name == "__get__" or not self.captures.is_symbolic((*args, *kwargs.values())):  # a stand-in has its dtype
+            return function(*args, **kwargs)
+        if name in REFLECTED:
+            return self.captures.call(REFLECTED[name], (args[1], args[0]), {})
+        if name in IN_PLACE and is_stand_in(args[0]) and not kwargs:
+            result = self.captures.call(IN_PLACE[name], args, {})
+            self.stand_ins.overwrite(args[0], result)
+            return result
+        return self.captures.call(function, args, kwargs)
 
 
 def define_operator(name: str, operands: int, has_reflection: bool = False) -> None:
@@ -226,7 +260,7 @@ for _name in ("neg", "pos", "abs", "invert"):
     define_operator(_name, 1)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     define_operator(_name, 2)
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+for _name in ARITHMETIC:
     define_operator(_name, 2, has_reflection=True)
 
 
@@ -238,10 +272,11 @@ def trace(function: Callable[..., Any], name: str, inputs: Sequence[str], result
     if not callable(function):
         raise TypeError(f"{name} is a {type(function).__name__}; it must be a function of {len(inputs)} arguments")
     captures.has_gradients = torch.is_grad_enabled() and result in REALS
+    captures.stand_ins = StandIns(captures.device) if torch.compiler.is_dynamo_compiling() else None
     try:
-        values = [Value(captures, calls.leaf(dtype, INPUT, slot)) for slot, dtype in enumerate(inputs)]
-        if torch.compiler.is_dynamo_compiling():
-            with Dispatching():
+        values = [captures.value(calls.leaf(dtype, INPUT, slot)) for slot, dtype in enumerate(inputs)]
+        if captures.stand_ins is not None:
+            with Dispatching(captures, captures.stand_ins):
                 value = function(*values)
         else:
             value = function(*values)
