@@ -162,7 +162,7 @@ def create_block_mask(
     if len(block) != 2 or not all(0 < size <= WHOLE for size in block):
         raise ValueError(f"BLOCK_SIZE is {BLOCK_SIZE}; it must be a size from 1 to {WHOLE}, or a pair of them")
     checks.lengths("B, H, Q_LEN and KV_LEN", *sizes)
-    like = torch.empty(1, device=("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    like = torch.zeros(1, device=("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
     captures = Captures(like.device)
     text = trace_mask(mask_mod, captures)
     captured = padded([x.detach() for x in captures.tensors])
