@@ -61,4 +61,4 @@ def load_words(sch: Schedule, blocks: Blocks, warps: Warps) -> None:
 
 
 def convert_codes(sch: Schedule, spec: Codes, loops: list[LoopRV]) -> None:
-    tensorize(sch, loops, (16, packing.tile_depth(spec.bits) // 2), convert(spec.bits, spec.dtype))
+    tensorize(sch, loops, (16, packing.tile_depth(spec.bits) // 2), convert(spec.weight_format, spec.dtype))

@@ -21,6 +21,7 @@ from tir_kernels.bench.cases import (
     QuantizedCase,
     RepackCase,
     TrainingStepCase,
+    WeightFormat,
 )
 from tir_kernels.bench.cases.experts import Experts
 from tir_kernels.bench.cases.flex import BLOCK_MASK, FIXED_TABLE, FlexCase
@@ -46,6 +47,10 @@ CASES = [
     (PagedCase((48, 48), 20, 4, 2, 64, dtype=torch.float16, peer="our contiguous"), "kvcache_attention"),
     (DecodeCase(2, 80, heads=4, key_heads=2, dim=64, peers=PYTORCH), "kvcache_attention"),
     (QuantizedCase(3, 32, 256, peers=("F.linear", "tk.linear")), "quantized_linear"),
+    (
+        QuantizedCase(3, 32, 256, WeightFormat.named("mxfp4", torch.bfloat16), dense_dtype=torch.bfloat16),
+        "quantized_linear",
+    ),
     (AttentionChainCase((1, 2, 40, 64), torch.float16), "scaled_dot_product_attention"),
     (LinearChainCase(72, torch.float16), "linear"),
 ]

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from tests.quantization.samples import seeded, values
 from tir_kernels.quantization import quantize
+from tir_kernels.quantization.checks import read_options
 from tir_kernels.quantization.rounding import round_to_nearest
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -14,7 +15,7 @@ every_dtype = pytest.mark.parametrize("dtype", DTYPES)
 
 def errors_and_steps(weight, bits, group_size, symmetric):
     groups = torch.arange(weight.shape[1]) // (group_size or 2**30)
-    steps = round_to_nearest(weight, bits, group_size, symmetric).scales.double()[:, groups]
+    steps = round_to_nearest(weight, read_options(bits, group_size, symmetric)).scales.double()[:, groups]
     return (values(quantize(weight, bits=bits, group_size=group_size, symmetric=symmetric)) - weight).abs(), steps
 
 
@@ -44,7 +45,7 @@ def test_every_weight_is_within_half_a_stored_step(n, k, bits, group_size, symme
 def test_steps_are_no_wider_than_each_group_needs(bits, symmetric, dtype):
     weight = torch.randn(8, 70, generator=torch.Generator().manual_seed(0)) * torch.logspace(1, -1, 70)
     weight = weight.to(dtype)
-    scales = round_to_nearest(weight, bits, 32, symmetric).scales
+    scales = round_to_nearest(weight, read_options(bits, 32, symmetric)).scales
     for scale, group in zip(scales.T, weight.double().split(32, dim=1), strict=True):
         width = group.amax(1).clamp(min=0) - group.amin(1).clamp(max=0)
         needed = group.abs().amax(1) / (2 ** (bits - 1) - 1) if symmetric else width / (2**bits - 1)

@@ -67,7 +67,7 @@ def sum_parts(spec, config, device):
 
 
 def quantized(spec, device, m, n, k, grad=False):
-    form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, DTYPES[spec.dtype])
+    form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, DTYPES[spec.dtype], spec.format)
     assert_quantized(form, form.draw(n, k, device), randn(device, m, k, dtype=form.dtype, grad=grad))
 
 

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tir_kernels.specs.formats import EXPONENT_BIAS, NAMED
+
 Window = tuple[int | None, int | None]
 
 ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
@@ -59,12 +61,18 @@ def moe(
     return terms.sum(1)
 
 
-def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, group_size: int | None) -> Tensor:
-    """(code - zero) * scale, in float64."""
+def dequantize(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, *, bits: int, group_size: int | None, format: str | None = None
+) -> Tensor:
+    """The codes' values times their scales, in float64."""
     depth = codes.shape[-1]
     group = torch.arange(depth, device=codes.device) // (group_size or max(depth, 1))
-    zero = 2 ** (bits - 1) if zeros is None else zeros.double()[..., group]
-    return (codes.double() - zero) * scales.double()[..., group]
+    if format:
+        values = torch.tensor(NAMED[format].values, dtype=torch.float64, device=codes.device)[codes.long()]
+    else:
+        values = codes.double() - (2 ** (bits - 1) if zeros is None else zeros.double()[..., group])
+    factors = scales.double() if scales.is_floating_point() else (scales.double() - EXPONENT_BIAS).exp2()
+    return values * factors[..., group]
 
 
 def band(queries: int, keys: int, causal: str | None, window: Window | None, device: torch.device) -> Tensor:

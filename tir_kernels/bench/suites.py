@@ -27,6 +27,7 @@ from tir_kernels.bench.cases.experts import MIXTRAL, QWEN
 from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
 from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
+from tir_kernels.specs.formats import NAMED
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,19 @@ def quantized(title: str, form: WeightFormat, peers_by_rows: dict[int, tuple[str
     return Suite(title, list(cases), {f"M={m}": [case for case in cases if case.m == m] for m in peers_by_rows})
 
 
+def formats() -> Suite:
+    """Runs weight by weight, so that each is made once."""
+    forms = [WeightFormat.named(name, torch.bfloat16) for name in map(str, NAMED)]
+    rows = 1, 16
+    cases = [QuantizedCase(m, n, k, form, dense_dtype=form.dtype) for n, k in LAYERS for form in forms for m in rows]
+    groups: dict[str, list[Case]] = {
+        f"{form.label} M={m}": [case for case in cases if (case.form, case.m) == (form, m)]
+        for form in forms
+        for m in rows
+    }
+    return Suite("FP8, MXFP4 and NF4 weights, against bfloat16 ones", list(cases), groups)
+
+
 SUITES = {
     "gemm": whole("float16 products in a linear layer's layout", [MatmulCase(*shape) for shape in GEMM]),
     "gemm-transposes": grouped(
@@ -174,6 +188,7 @@ SUITES = {
     "quantized-zeros": quantized("4 bits with zero points", WeightFormat(zero_points=True), {1: (), 16: ()}),
     "quantized-bf16": quantized("4 bits by bfloat16", WeightFormat(dtype=torch.bfloat16), {1: (), 16: ()}),
     "quantized-8bit": quantized("8 bits in groups of 128", WeightFormat(bits=8), {1: (), 16: ()}),
+    "formats": formats(),
     "quantized-repack": whole("from plain codes to the kernels' layout", [RepackCase(4096, 14336)], meters.WALL_TIME),
     "quantized-memory": whole("what a 4-bit layer keeps allocated", [LayerCase(14336, 4096)], meters.KEPT_MEMORY),
     "moe": experts("a layer of experts", None, {"product": [GroupedCase(layer, 4096) for layer in (QWEN, MIXTRAL)]}),

@@ -15,13 +15,19 @@ from tir_kernels.kinds import KINDS
 from tir_kernels.lang.declaration import Declaration, OwnSpec
 from tir_kernels.lang.operators import operator_for
 from tir_kernels.ops.checks import LONGEST
+from tir_kernels.specs.formats import NAMED
 
 MOST_ELEMENTS = 2**48  # of one tensor, which is more than any machine can address
+FORMAT_HELP = f"For those, in place of integers of so many bits: {', '.join(map(str, NAMED))}."
 
 
 class Options(NamedTuple):
     bits: int
     causal: bool
+    format: str | None
+
+    def quantize(self, weight: Tensor) -> tk.QuantizedWeight:
+        return tk.quantize(weight.detach(), bits=... if self.format else self.bits, format=self.format)
 
 
 class CallSyntax(NamedTuple):
@@ -45,7 +51,7 @@ def _kvcache_attention(tensors: list[Tensor], options: Options) -> Any:
 
 def _quantized_linear(tensors: list[Tensor], options: Options) -> Any:
     input, weight, *bias = tensors
-    return tk.quantized_linear(input, tk.quantize(weight.detach(), bits=options.bits), *bias)
+    return tk.quantized_linear(input, options.quantize(weight), *bias)
 
 
 def _grouped_matmul(tensors: list[Tensor], options: Options) -> Any:
@@ -55,7 +61,7 @@ def _grouped_matmul(tensors: list[Tensor], options: Options) -> Any:
 
 def _moe(tensors: list[Tensor], options: Options, quantized: bool = False) -> Any:
     input, *stacks, weights = tensors
-    gate_up, down = (tk.quantize(x.detach(), bits=options.bits) if quantized else x for x in stacks)
+    gate_up, down = (options.quantize(x) if quantized else x for x in stacks)
     return tk.moe(input, gate_up, down, torch.zeros_like(weights, dtype=torch.int64), weights)
 
 
@@ -117,7 +123,13 @@ def _tensor(shape: str, dtype: torch.dtype) -> Tensor:
 
 
 def parse_call(
-    name: str, shapes: Sequence[str], dtype: str, bits: int, backward: bool, causal: bool = False
+    name: str,
+    shapes: Sequence[str],
+    dtype: str,
+    bits: int,
+    backward: bool,
+    causal: bool = False,
+    format: str | None = None,
 ) -> Callable[[], object]:
     known = operators()
     if name not in known:
@@ -130,5 +142,5 @@ def parse_call(
         raise ValueError(f"{name} takes the shapes of {operator.operands}; got {' '.join(shapes) or 'none'}")
     backward = backward and operator.has_backward
     tensors = [_tensor(shape, getattr(torch, dtype)).requires_grad_(backward) for shape in shapes]
-    forward = partial(operator.call, tensors, Options(bits, causal))
+    forward = partial(operator.call, tensors, Options(bits, causal, format))
     return partial(with_backward, forward) if backward else forward

@@ -10,7 +10,7 @@ import torch
 import typer
 from typer import Argument, Option
 
-from tir_kernels.cli.calls import BUILT_IN, parse_call
+from tir_kernels.cli.calls import BUILT_IN, FORMAT_HELP, parse_call
 from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_target, plain_errors
 from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import nvrtc
@@ -59,6 +59,7 @@ def info(
     card: Annotated[str | None, Option(help=CARD_HELP, show_default="the device present")] = None,
     causal: Annotated[bool, Option("--causal", help="For attention.")] = False,
     bits: Annotated[int, Option(help="For quantized_linear and quantized_moe.")] = 4,
+    format: Annotated[str | None, Option(help=FORMAT_HELP)] = None,
     backward: Annotated[bool, Option("--backward", help="Include the backward pass.")] = False,
     imports: Imports = None,
 ) -> None:
@@ -70,7 +71,8 @@ def info(
         if operator is None:
             return
         target = parse_target(card)
-        launches = traced_on_meta(parse_call(operator, shapes or [], dtype, bits, backward, causal), target).launches
+        call = parse_call(operator, shapes or [], dtype, bits, backward, causal, format)
+        launches = traced_on_meta(call, target).launches
         typer.echo(f"\n{operator} on {target.card.name} launches{':' if launches else ' nothing'}")
         for kernel, (_, sizes) in launches:
             typer.echo(f"  {kernel}\n    {modules.find(kernel) or 'not built'}")

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from tir_kernels.cli.calls import BUILT_IN, parse_call
+from tir_kernels.cli.calls import BUILT_IN, FORMAT_HELP, parse_call
 from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_target, plain_errors
 from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import listing
@@ -17,12 +17,14 @@ from tir_kernels.runtime import Target, records, settings
 from tir_kernels.runtime.dry_run import Call
 
 
-def typed_calls(words: list[str], target: Target, dtype: str, bits: int, backward: bool) -> list[Call]:
+def typed_calls(
+    words: list[str], target: Target, dtype: str, bits: int, backward: bool, format: str | None
+) -> list[Call]:
     """Each operator is followed by the shapes of its tensors."""
     starts = [index for index, word in enumerate(words) if index == 0 or word[:1].isalpha()]
     calls = []
     for start, end in zip(starts, [*starts[1:], len(words)], strict=False):
-        call = parse_call(words[start], words[start + 1 : end], dtype, bits, backward)
+        call = parse_call(words[start], words[start + 1 : end], dtype, bits, backward, format=format)
         calls += traced_on_meta(call, target).calls
     return calls
 
@@ -45,6 +47,7 @@ def tune(
     imports: Imports = None,
     dtype: Annotated[Dtype, Option(help="Of the tensors.")] = Dtype.float16,
     bits: Annotated[int, Option(help="For quantized_linear and quantized_moe.")] = 4,
+    format: Annotated[str | None, Option(help=FORMAT_HELP)] = None,
     backward: Annotated[bool, Option("--backward", help="Include the backward passes.")] = False,
     trials: Annotated[int, Option(help="Candidates for each shape, those of earlier runs included.", min=1)] = 64,
     seconds: Annotated[float | None, Option(help="The time budget.", min=0, show_default="none")] = None,
@@ -92,7 +95,7 @@ def tune(
             ending = f"Copy {journal.path} back, and repeat the command that exported the batch."
         else:
             records.read_document(out)  # one that cannot be extended is refused before the work, not after
-            wanted = typed_calls(calls or [], target, dtype, bits, backward)
+            wanted = typed_calls(calls or [], target, dtype, bits, backward, format)
             wanted += [call for path in lists or () for call in listed_calls(path)]
             chosen, skipped = tasks.tasks_for(wanted, target.card, target.arch)
             for (spec, sizes), reason in skipped.items():

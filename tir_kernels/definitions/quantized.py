@@ -1,4 +1,4 @@
-"""Y = epilogue(X W^T) for W[n, k] = (code - zero) * scale, and W itself."""
+"""Y = epilogue(X W^T) for W[n, k] = the code's value times its group's scale, and W itself."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,16 +10,12 @@ from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, count, let, narrow, scan, sizes, tensor, tiles
+from tir_kernels.definitions.codes import code_value, scale_value
 from tir_kernels.definitions.epilogue import epilogue
 from tir_kernels.definitions.gemm import Steps, first_row
 from tir_kernels.specs import Dequantize, GemmConfig, QuantizedMatmul, RowsConfig, packing
 from tir_kernels.specs.packing import WORDS_AN_OUTPUT
 from tir_kernels.specs.products import Codes
-
-
-def centered(word: Expr, k: Index, zero: Expr, bits: int, dtype: str) -> Expr:
-    """Input k's code less its zero point: an integer that both 16-bit formats hold exactly."""
-    return T.Cast(dtype, (word >> packing.locate(0, k, bits)[2] & 2**bits - 1) - zero)
 
 
 class Weight:
@@ -85,24 +81,26 @@ class WeightTile:
             return runs[0][(*lead, span, n)]
         return tirx.Select(n < self.outputs.run, *(each[(*lead, span, n % self.outputs.run)] for each in runs))
 
-    def integers(self, span: int) -> Buffer:
-        """code - zero, as [outputs, span]."""
-        bits, dtype, shape = self.spec.bits, self.spec.dtype, (*self.lead, self.outputs.total)
+    def values(self, span: int) -> Buffer:
+        """What the codes stand for before they are scaled, as [outputs, span]."""
+        form, dtype, shape = self.spec.weight_format, self.spec.dtype, (*self.lead, self.outputs.total)
 
         def zero_point(*at: Expr) -> Expr:
-            return T.int32(2 ** (bits - 1)) if self.zeros is None else self.factor(self.zeros, span, *at)
+            return T.int32(2 ** (form.bits - 1)) if self.zeros is None else self.factor(self.zeros, span, *at)
 
         def element(*at: Expr) -> Expr:
             *lead, n, k = at
-            row, column, _ = packing.locate(n, span * self.span + k, bits)
-            return centered(self.words[(*lead, row, column)], k, zero[(*lead, n)], bits, dtype)
+            row, column, _ = packing.locate(n, span * self.span + k, form.bits)
+            return code_value(
+                form, dtype, self.words[(*lead, row, column)], k, None if zero is None else zero[(*lead, n)]
+            )
 
-        zero = blocks.compute(f"zero{span}", shape, zero_point, "int32")
+        zero = blocks.compute(f"zero{span}", shape, zero_point, "int32") if form.allows_zero_points else None
         return blocks.compute(f"integers{span}", (*shape, self.span), element, dtype, blocks.CONVERT)
 
     def scale(self, span: int, *at: Expr) -> Expr:
         """Of element `at` of a tile whose rows are outputs."""
-        return self.factor(self.scales, span, *at[:-1]).astype("float32")
+        return scale_value(self.spec.weight_format, self.factor(self.scales, span, *at[:-1]))
 
 
 def accumulate(
@@ -127,7 +125,7 @@ def accumulate(
         w = WeightTile(weight, steps.slices, outputs, depth, lambda lead: steps.piece(step, lead))
         so_far = sums
         for g, x in enumerate([inputs(g) for g in range(w.spans)]):
-            dots = blocks.product(f"dots{g}", w.integers(g), x)
+            dots = blocks.product(f"dots{g}", w.values(g), x)
             target = new_sums if g == w.spans - 1 else blocks.temporary(f"sums{g}", sums.shape)
             so_far = blocks.assign(target, lambda *at: so_far[at] + dots[at] * w.scale(g, *at))  # noqa: B023
     return sums
@@ -166,9 +164,9 @@ def dequantize(spec: Dequantize, config: RowsConfig) -> PrimFunc:
                     at = top + i, left + g * w.span + k
                     return tirx.all(at[0] < N, at[1] < K), (*member, *at)
 
-                integers = w.integers(g)
+                values = w.values(g)
                 blocks.store_rounded(
-                    f"out{g}", integers.shape, W, place, lambda *at: integers[at].astype("float32") * w.scale(g, *at)
+                    f"out{g}", values.shape, W, place, lambda *at: values[at].astype("float32") * w.scale(g, *at)
                 )
 
             for g in range(w.spans):

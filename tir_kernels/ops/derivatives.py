@@ -32,6 +32,7 @@ class Derivatives:
         self.backward: Callable[..., Any] = self.refuse_backward
         self.tangent: Callable[..., Any] = self.refuse_tangent
         self.replay_backward = False
+        self.defaults = [argument.default_value for argument in overload._schema.arguments]
         no_gradients = (None,) * (len(overload._schema.arguments) + 1)  # one more for `passes`
 
         def forward(ctx: Any, *arguments: Any) -> Any:
@@ -69,6 +70,7 @@ class Derivatives:
 
     def dispatched(self, keys: Any, *inputs: Any) -> Any:
         """The dispatcher's autograd kernel. As with PyTorch's own, each level of `torch.func` comes here in turn."""
+        inputs = (*inputs, *self.defaults[len(inputs) :])  # the dispatcher drops last arguments that have their default
         reverse_mode, forward_mode = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
 
         def below_autograd(*inputs: Any) -> Any:

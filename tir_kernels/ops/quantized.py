@@ -24,6 +24,10 @@ SCRATCH_ELEMENTS = 2**26  # of a dequantized weight that exist at once: 128 MiB
 BAND_ALIGNMENT = 256  # so that a band of the weight starts where a tile of codes and a group of any size do
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @cache
 def spec_for(
     dtype: torch.dtype,
@@ -33,8 +37,10 @@ def spec_for(
     bits: int,
     group_size: int | None,
     activation: str | None,
+    format: str | None,
 ) -> QuantizedMatmul:
-    return QuantizedMatmul(NAMES[dtype], "bias" if bias else None, activation, bits, group_size, zeros, NAMES[scales])
+    addend, scale_dtype = "bias" if bias else None, name_of(scales)
+    return QuantizedMatmul(NAMES[dtype], addend, activation, bits, group_size, zeros, scale_dtype, format)
 
 
 def bands(length: int, other: int) -> Iterator[slice]:
@@ -77,6 +83,7 @@ def compute(
     bits: int,
     group_size: int | None,
     activation: str | None,
+    format: str | None = None,
 ) -> Tensor:
     out, K = runtime.scratch(allocate(x, words, scales, zeros, bias, features)), x.shape[-1]
     if not out.numel():
@@ -87,7 +94,7 @@ def compute(
         return out
     checks.lengths("the product's M, N and K", len(y), features * packing.WORDS_AN_OUTPUT, K)
     x, packed = in_vectors(x.reshape(-1, K)), weight_arguments(words, scales, zeros)
-    spec = spec_for(x.dtype, scales.dtype, zeros is not None, bias is not None, bits, group_size, activation)
+    spec = spec_for(x.dtype, scales.dtype, zeros is not None, bias is not None, bits, group_size, activation, format)
     launcher = runtime.select(spec, (1, len(y), features, K), x.device)
     if not isinstance(launcher.kernel.spec, Dequantize):
         launcher(X=x, Y=y, **packed, **epilogue_arguments(1.0, 1.0, bias))
@@ -105,13 +112,20 @@ def allocate_gradient(grad: Tensor, words: Any, scales: Any, zeros: Any, feature
 
 
 def compute_gradient(
-    grad: Tensor, words: Tensor, scales: Tensor, zeros: Tensor | None, features: int, bits: int, group_size: int | None
+    grad: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    features: int,
+    bits: int,
+    group_size: int | None,
+    format: str | None = None,
 ) -> Tensor:
     """grad @ weight, for a weight with `features` inputs."""
     out, N = allocate_gradient(grad, words, scales, zeros, features), grad.shape[-1]
     if not out.numel() or N == 0:
         return out.zero_()
-    spec = dequantizer(spec_for(grad.dtype, scales.dtype, zeros is not None, False, bits, group_size, None))
+    spec = dequantizer(spec_for(grad.dtype, scales.dtype, zeros is not None, False, bits, group_size, None, format))
     grad, rows = in_vectors(grad.reshape(1, 1, -1, N)), out.view(1, 1, -1, features)
     packed = weight_arguments(words, scales, zeros)
     for band in bands(features, N):
@@ -122,19 +136,19 @@ def compute_gradient(
 
 def save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
     """The input and the bias are kept only to compute the value before an activation again."""
-    x, words, scales, zeros, bias, out_features, bits, group_size, activation = inputs
+    x, words, scales, zeros, bias, out_features, bits, group_size, activation, format = inputs
     ctx.save_for_backward(x if activation else None, words, scales, zeros, bias if activation else None)
-    ctx.options = x.shape[-1], out_features, bits, group_size, activation
+    ctx.options = x.shape[-1], out_features, bits, group_size, activation, format
 
 
 def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, words, scales, zeros, bias = ctx.saved_tensors
-    in_features, out_features, bits, group_size, activation = ctx.options
+    in_features, out_features, bits, group_size, activation, format = ctx.options
     wants_x, _, _, _, wants_bias = ctx.needs_input_grad[:5]
     if activation:
-        before = quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None)
+        before = quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None, format)
         grad = GRADIENTS[activation](grad, before)
-    grad_x = input_gradient(grad, words, scales, zeros, in_features, bits, group_size) if wants_x else None
+    grad_x = input_gradient(grad, words, scales, zeros, in_features, bits, group_size, format) if wants_x else None
     return grad_x, None, None, None, grad.sum_to_size(out_features) if wants_bias else None
 
 
@@ -144,12 +158,12 @@ def refuse_weight_tangents(*tangents: Tensor | None) -> None:
 
 
 def tangent(inputs: Sequence[Any], tangents: Sequence[Tensor | None]) -> Tensor:
-    x, words, scales, zeros, bias, out_features, bits, group_size, activation = inputs
+    x, words, scales, zeros, bias, out_features, bits, group_size, activation, format = inputs
     tangent_x, _, tangent_scales, tangent_zeros, tangent_bias = tangents[:5]
     refuse_weight_tangents(tangent_scales, tangent_zeros)
 
     def linear(x: Tensor, bias: Tensor | None) -> Tensor:
-        return quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None)
+        return quantized_matmul(x, words, scales, zeros, bias, out_features, bits, group_size, None, format)
 
     total = x.new_zeros((*x.shape[:-1], out_features)) if tangent_x is None else linear(tangent_x.to(x.dtype), None)
     if tangent_bias is not None:
@@ -158,14 +172,14 @@ def tangent(inputs: Sequence[Any], tangents: Sequence[Tensor | None]) -> Tensor:
 
 
 def save_gradient(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    grad, words, scales, zeros, _, bits, group_size = inputs
+    grad, words, scales, zeros, _, bits, group_size, format = inputs
     ctx.save_for_backward(words, scales, zeros)
-    ctx.options = grad.shape[-1], bits, group_size
+    ctx.options = grad.shape[-1], bits, group_size, format
 
 
 def gradient_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    (words, scales, zeros), (out_features, bits, group_size) = ctx.saved_tensors, ctx.options
-    return (quantized_matmul(grad, words, scales, zeros, None, out_features, bits, group_size, None),)
+    (words, scales, zeros), (out_features, bits, group_size, format) = ctx.saved_tensors, ctx.options
+    return (quantized_matmul(grad, words, scales, zeros, None, out_features, bits, group_size, None, format),)
 
 
 def gradient_tangent(inputs: Sequence[Any], tangents: Sequence[Any]) -> Tensor:
@@ -199,6 +213,7 @@ def packed_linear(
     bits: int,
     group_size: int | None,
     activation: str | None,
+    format: str | None,
 ) -> Tensor:
     """Scales and zero points are [groups, outputs rounded up to 16]."""
     input = cast(input, autocast_dtype(input))
@@ -207,6 +222,6 @@ def packed_linear(
         bias = addend_for("bias", bias, input, input.dtype, (out_features,))
 
     def product(fused: str | None) -> Tensor:
-        return quantized_matmul(input, words, scales, zeros, bias, out_features, bits, group_size, fused)
+        return quantized_matmul(input, words, scales, zeros, bias, out_features, bits, group_size, fused, format)
 
     return activated(product, activation, needs_gradient(input, bias))

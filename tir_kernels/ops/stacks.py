@@ -12,16 +12,12 @@ from tir_kernels import runtime
 from tir_kernels.kinds.quantized import dequantizer
 from tir_kernels.ops import checks
 from tir_kernels.ops.gemm import as_stored
-from tir_kernels.ops.quantized import bands, dequantized, weight_arguments
+from tir_kernels.ops.quantized import bands, dequantized, name_of, weight_arguments
 from tir_kernels.ops.tensors import in_vectors, one_pass, zero
 from tir_kernels.ops.tracer import kernel_arguments
 from tir_kernels.specs import packing
 from tir_kernels.specs.experts import HALVES_PAIRED, Gating, Grouped, GroupedGemm, GroupedOuter, GroupedQuantized
 from tir_kernels.specs.kernel import VECTOR
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Stack(NamedTuple):
@@ -30,11 +26,12 @@ class Stack(NamedTuple):
     values: Tensor  # [E, N, K]; or if there are scales, the words of the codes
     scales: Tensor | None
     zeros: Tensor | None
-    permutation: Tensor | None  # [E, K]: column j of the codes multiplies input permutation[e, j]
+    permutation: Tensor | None  # column j of the codes multiplies input permutation[e, j]
     out_features: int
     in_features: int
     bits: int
     group_size: int | None
+    format: str | None = None
 
     @classmethod
     def of(cls, weights: Tensor) -> "Stack":
@@ -42,14 +39,14 @@ class Stack(NamedTuple):
 
     @staticmethod
     def schema(name: str) -> str:
-        types = "Tensor", "Tensor?", "Tensor?", "Tensor?", "SymInt", "SymInt", "int", "int?"
+        types = "Tensor", "Tensor?", "Tensor?", "Tensor?", "SymInt", "SymInt", "int", "int?", "str?"
         return ", ".join(f"{kind} {name}_{field}" for kind, field in zip(types, Stack._fields, strict=True))
 
     def codes(self, dtype: torch.dtype) -> dict[str, Any]:
         """The fields of a spec that say how the weights are quantized."""
         assert self.scales is not None
         options = {"bits": self.bits, "group_size": self.group_size, "zero_points": self.zeros is not None}
-        return {"dtype": name_of(dtype), "scale_dtype": name_of(self.scales.dtype), **options}
+        return {"dtype": name_of(dtype), "scale_dtype": name_of(self.scales.dtype), "format": self.format, **options}
 
     def packed(self) -> dict[str, Tensor]:
         assert self.scales is not None
@@ -182,15 +179,18 @@ def multiply_transposed(x: Tensor, stack: Stack, groups: Sorted, out: Tensor) ->
     """out[row] = x[row] @ stack[e]. Codes are laid out for the other direction, so they are dequantized, in bands."""
     if stack.scales is None:
         return multiply(x, Stack.of(stack.values.mT), groups, out)
-    E, N, K = len(stack.values), stack.out_features, stack.in_features
+    E, N = len(stack.values), stack.out_features
     if not (E and N and out.numel()):
         zero(out)
         return out
     spec, packed = dequantizer(GroupedQuantized(**stack.codes(x.dtype)), stacked=True), stack.packed()
-    for band in bands(K, E * N):
+    by_column = out if stack.permutation is None else out.new_empty(len(out), stack.permutation.shape[1])
+    for band in bands(by_column.shape[1], E * N):
         weights = dequantized(spec, packed, slice(0, N), slice(band.start, band.stop + -band.stop % 8))
-        multiply(x, Stack.of(weights.mT), groups, out[:, band])
-    return out if stack.permutation is None else out.scatter(1, act_order(stack, groups, len(out)), out)
+        multiply(x, Stack.of(weights.mT), groups, by_column[:, band])
+    if stack.permutation is None:
+        return out
+    return torch.zeros_like(out).scatter_add(1, act_order(stack, groups, len(out)), by_column)
 
 
 def outer(a: Tensor, b: Tensor, groups: Sorted, gathered: str | None = None) -> Tensor:

@@ -16,7 +16,7 @@ from tir_kernels.quantization.checks import (
 )
 from tir_kernels.quantization.fields import split_fields
 from tir_kernels.quantization.plain import Plain, ceil_div, group_count
-from tir_kernels.specs.products import BITS, GROUP_SIZES
+from tir_kernels.specs.formats import BITS, GROUP_SIZES
 
 _WORD = [torch.int32]
 
@@ -47,7 +47,7 @@ def read_gptq(
         qzeros = (qzeros.long() + one_in_each_field).int()
     zeros = split_fields(qzeros, bits)[:, :out_features]
     plain = Plain(split_fields(qweight.T, bits), scales.T, zeros.T, None, bits, group_size)
-    return _fit_kernels(_sort_by_group(plain, "g_idx", g_idx))
+    return fit_kernels(_sort_by_group(plain, "g_idx", g_idx))
 
 
 def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | None) -> Plain:
@@ -62,7 +62,7 @@ def read_awq(qweight: Tensor, qzeros: Tensor, scales: Tensor, group_size: int | 
         # A word holds the four even outputs of its eight, then the four odd ones.
         return split_fields(packed, 4).unflatten(1, (words, 2, 4)).permute(1, 3, 2, 0).flatten(0, 2)
 
-    return _fit_kernels(Plain(by_output(qweight), scales.T, by_output(qzeros), None, 4, group_size))
+    return fit_kernels(Plain(by_output(qweight), scales.T, by_output(qzeros), None, 4, group_size))
 
 
 def read_compressed_tensors(
@@ -91,7 +91,7 @@ def read_compressed_tensors(
         check_tensor("weight_zero_point", zero_point, _WORD, [ceil_div(out_features, per_word), groups], packed.device)
         zeros = split_fields(zero_point.T, bits).T[:out_features]
     plain = Plain(split_fields(packed, bits)[:, :in_features], scale, zeros, None, bits, group_size)
-    return _fit_kernels(_sort_by_group(plain, "weight_g_idx", g_idx))
+    return fit_kernels(_sort_by_group(plain, "weight_g_idx", g_idx))
 
 
 def member_shape(shape: Any) -> Any:
@@ -160,13 +160,13 @@ def _sort_by_group(plain: Plain, name: str, g_idx: Tensor | None) -> Plain:
     return plain._replace(codes=plain.codes.index_select(1, permutation), permutation=permutation)
 
 
-def _fit_kernels(plain: Plain) -> Plain:
+def fit_kernels(plain: Plain) -> Plain:
     """The same weight with no needless zero points, in groups of a size that the kernels have."""
     if plain.zeros is not None and not plain.zeros.is_meta and (plain.zeros == 2 ** (plain.bits - 1)).all():
         plain = plain._replace(zeros=None)
     if plain.group_size is None or plain.group_size in GROUP_SIZES:
         return plain
     size = math.gcd(plain.group_size, 256)
-    source = torch.arange(0, plain.codes.shape[1], size, device=plain.codes.device) // plain.group_size
-    zeros = None if plain.zeros is None else plain.zeros[:, source]
-    return plain._replace(scales=plain.scales[:, source], zeros=zeros, group_size=size)
+    source = torch.arange(0, plain.codes.shape[-1], size, device=plain.codes.device) // plain.group_size
+    zeros = None if plain.zeros is None else plain.zeros[..., source]
+    return plain._replace(scales=plain.scales[..., source], zeros=zeros, group_size=size)

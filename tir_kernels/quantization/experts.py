@@ -53,7 +53,7 @@ class QuantStack(Holder):
         return QuantizedWeight(Packed(*self._fields()), self._dtype)
 
     def extra_repr(self) -> str:
-        return f"shape={list(self._quantized().shape)}, bits={self.bits}, group_size={self.group_size}"
+        return f"shape={list(self._quantized().shape)}, {self._quantized()._describe()}"
 
 
 class ExpertsWeight(LayerWeight):

@@ -25,6 +25,7 @@ class Holder(nn.Module):
         packed = weight._packed
         self.out_features, self.in_features = packed.out_features, packed.in_features
         self.bits, self.group_size, self._dtype = packed.bits, packed.group_size, weight.dtype
+        self.format = packed.format
         _HOLDERS.setdefault(packed.words, WeakSet()).add(self)
         # Buffers, so that they move with the model and no optimizer sees them. The state dict has their plain form.
         for name in TENSORS:
@@ -37,7 +38,7 @@ class Holder(nn.Module):
         held = self._buffers  # Module.__getattr__ is slow, and this is read on every call
         words = held["_words"] if "_words" in held else self._parameters["_words"]
         tensors = words, held["_scales"], held["_zeros"], held["_permutation"]
-        return *tensors, self.out_features, self.in_features, self.bits, self.group_size
+        return *tensors, self.out_features, self.in_features, self.bits, self.group_size, self.format
 
     def _quantized(self) -> QuantizedWeight:
         packed = Packed(*self._fields())
@@ -94,14 +95,15 @@ class Holder(nn.Module):
     def _load(self, state: Mapping[str, Tensor], assign: bool) -> None:
         plain, old = read_state(state), self._quantized()
         for name, saved, own in (
-            ("shape", list(plain.codes.shape), list(old.shape)),
+            ("shape", list(plain.shape), list(old.shape)),
+            ("format", plain.format or "integers", old.format or "integers"),
             ("bits", plain.bits, old.bits),
             ("group_size", plain.group_size, old.group_size),
         ):
             if saved != own:
                 raise ValueError(f"{name} is {saved} in the state and {own} in the layer; they must be the same")
         if assign:
-            return self._hold(QuantizedWeight._from_plain(plain))
+            return self._hold(QuantizedWeight._from_plain(plain, self._dtype))
         if old.device.type == "meta" and not plain.codes.is_meta:
             warnings.warn("loading into a QuantLinear on the meta device does nothing: pass assign=True", stacklevel=2)
         self._overwrite(pack(plain))
@@ -114,7 +116,8 @@ class Holder(nn.Module):
 
             new = distribute_like(new, old)
         new = new.to(old.words.device)
-        if kind_of(new) == kind_of(old):  # in place, since a captured CUDA graph keeps the old addresses
+        # In place if it can be, since a captured CUDA graph keeps the old addresses.
+        if new.format == old.format and kind_of(new) == kind_of(old):
             for name, tensor in old.tensors().items():
                 tensor.copy_(getattr(new, name))
             return

@@ -12,11 +12,14 @@ from torch import Tensor
 
 from tir_kernels.quantization.fields import join_fields, split_fields
 from tir_kernels.quantization.plain import Plain, ceil_div, group_count
+from tir_kernels.quantization.values import scales_dtype
+from tir_kernels.specs.formats import Format, format_of
 from tir_kernels.specs.packing import TILE_OUTPUTS, TILE_WORDS, tile_depth
 
 # The digits of n, then those of k, most significant first; and the same digits in the order of the stored address.
 _PLAIN = ("n_tile", "n_half", "n_lane", "k_tile", "k_half", "k_field", "k_lane", "k_odd")
 _STORED = ("k_tile", "n_tile", "n_lane", "k_lane", "k_half", "n_half", "k_odd", "k_field")
+_STORED_IN_ORDER = (*_STORED[:-2], "k_field", "k_odd")
 
 TENSORS = ("words", "scales", "zeros", "permutation")
 
@@ -32,6 +35,11 @@ class Packed(NamedTuple):
     in_features: int
     bits: int
     group_size: int | None
+    format: str | None = None
+
+    @property
+    def weight_format(self) -> Format:
+        return format_of(self.format, self.bits)
 
     def tensors(self) -> dict[str, Any]:
         """Those of `TENSORS` that this weight has."""
@@ -52,27 +60,30 @@ def is_distributed(tensor: object) -> bool:
 def blank(
     out_features: int,
     in_features: int,
-    bits: int,
+    form: Format,
     group_size: int | None,
     device: torch.device | str | int | None,
     dtype: torch.dtype,
     stack: Sequence[int] = (),
 ) -> Packed:
     """A weight of zeros."""
-    n_tiles, k_tiles = ceil_div(out_features, TILE_OUTPUTS), ceil_div(in_features, tile_depth(bits))
+    n_tiles, k_tiles = ceil_div(out_features, TILE_OUTPUTS), ceil_div(in_features, tile_depth(form.bits))
     words = torch.zeros(*stack, k_tiles, n_tiles * TILE_WORDS, dtype=torch.int32, device=device)
-    scales = words.new_zeros(*stack, group_count(in_features, group_size), n_tiles * TILE_OUTPUTS, dtype=dtype)
-    return Packed(words, scales, None, None, out_features, in_features, bits, group_size)
+    groups = group_count(in_features, group_size)
+    scales = words.new_zeros(*stack, groups, n_tiles * TILE_OUTPUTS, dtype=scales_dtype(form, dtype))
+    return Packed(words, scales, None, None, out_features, in_features, form.bits, group_size, form.name)
 
 
 def pack(plain: Plain) -> Packed:
     """The result shares no memory with `plain`."""
     codes, bits = plain.codes, plain.bits
-    *stack, out_features, in_features = codes.shape
-    packed = blank(out_features, in_features, bits, plain.group_size, codes.device, plain.scales.dtype, stack)
+    *stack, out_features, columns = codes.shape
+    packed = blank(
+        out_features, columns, plain.weight_format, plain.group_size, codes.device, plain.scales.dtype, stack
+    )
 
-    padding = (0, -in_features % tile_depth(bits), 0, -out_features % TILE_OUTPUTS)
-    digits = _reorder(F.pad(codes, padding) if any(padding) else codes, _PLAIN, _STORED, packed)
+    padding = (0, -columns % tile_depth(bits), 0, -out_features % TILE_OUTPUTS)
+    digits = _reorder(F.pad(codes, padding) if any(padding) else codes, _PLAIN, _stored(packed), packed)
     octets = join_fields(digits, bits)
     packed.words.unsqueeze(-1).view(torch.uint8).view(octets.shape).copy_(octets)
 
@@ -83,19 +94,25 @@ def pack(plain: Plain) -> Packed:
         packed = packed._replace(zeros=zeros)
     if plain.permutation is not None:
         packed = packed._replace(permutation=plain.permutation.to(torch.int32, copy=True))
-    return packed
+    return packed._replace(in_features=plain.shape[-1])
 
 
 def unpack(packed: Packed) -> Plain:
     """The result may hold views of `packed`. A sharded weight is gathered, so all its ranks must make this call."""
     packed = packed.map(lambda tensor: tensor.full_tensor() if is_distributed(tensor) else tensor)
     outputs = slice(packed.out_features)
-    digits = _reorder(split_fields(packed.words, packed.bits), _STORED, _PLAIN, packed)
+    digits = _reorder(split_fields(packed.words, packed.bits), _stored(packed), _PLAIN, packed)
+    columns = packed.in_features if packed.permutation is None else packed.permutation.shape[-1]
     codes = digits.flatten(_PLAIN.index("k_tile") - len(_PLAIN)).flatten(packed.words.ndim - 2, -2)[
-        ..., outputs, : packed.in_features
+        ..., outputs, :columns
     ]
     zeros = None if packed.zeros is None else packed.zeros.mT[..., outputs, :]
-    return Plain(codes, packed.scales.mT[..., outputs, :], zeros, packed.permutation, packed.bits, packed.group_size)
+    scales, inputs = packed.scales.mT[..., outputs, :], None if columns == packed.in_features else packed.in_features
+    return Plain(codes, scales, zeros, packed.permutation, packed.bits, packed.group_size, packed.format, inputs)
+
+
+def _stored(packed: Packed) -> tuple[str, ...]:
+    return _STORED_IN_ORDER if packed.weight_format.codes_in_order else _STORED
 
 
 def _reorder(codes: Tensor, source: tuple[str, ...], target: tuple[str, ...], packed: Packed) -> Tensor:

@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from tir_kernels.quantization import experts
+from tir_kernels.quantization.checks import Bits, GroupSize, Options, read_options
 from tir_kernels.quantization.linears import is_conv1d, is_linear, matrix_of
 from tir_kernels.quantization.module import Model, QuantLinear
 from tir_kernels.quantization.report import report
-from tir_kernels.quantization.rounding import check_options, round_to_nearest
+from tir_kernels.quantization.rounding import round_to_nearest
 from tir_kernels.quantization.selection import HEAD, Left, choose_experts, choose_layers, read_skip, warn_of_surprises
 from tir_kernels.quantization.state import KEYS, read_state, write_state
 from tir_kernels.quantization.weight import QuantizedWeight, quantize
@@ -19,13 +20,14 @@ from tir_kernels.quantization.weight import QuantizedWeight, quantize
 def quantize_model(
     model: Model,
     *,
-    bits: int = 4,
-    group_size: int | None = 128,
+    bits: Bits = ...,
+    group_size: GroupSize = ...,
     symmetric: bool = True,
+    format: str | None = None,
     skip: Iterable[str] = (HEAD,),
 ) -> Model:
     """`tk.quantize_model`, less what that tells transformers."""
-    check_options(bits, group_size, symmetric)
+    options = read_options(bits, group_size, symmetric, format)._asdict()
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
     if is_linear(model):
@@ -43,7 +45,7 @@ def quantize_model(
         try:
             if key not in weights:
                 matrix = matrix_of(layer, layer.weight)
-                weights[key] = quantize(matrix, bits=bits, group_size=group_size, symmetric=symmetric)
+                weights[key] = quantize(matrix, **options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{names[0]}.{error}") from None
         replacement = QuantLinear._sharing(weights[key], layer.bias).train(layer.training)
@@ -57,8 +59,7 @@ def quantize_model(
         key = id(getattr(module, name)), module.is_transposed
         try:
             if key not in weights:
-                stack = experts.stack_of(module, getattr(module, name))
-                weights[key] = quantize(stack, bits=bits, group_size=group_size, symmetric=symmetric)
+                weights[key] = quantize(experts.stack_of(module, getattr(module, name)), **options)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{dotted}: {error}") from None
         stacks.append((module, name, weights[key]))
@@ -92,7 +93,7 @@ def take_quantized_state(layer: Any, state: dict[str, Any], prefix: str, metadat
     """A head or a router that is quantized in the state becomes so in the model."""
     if not is_linear(layer) or not all(prefix + key in state for key in KEYS):
         return
-    weight = QuantizedWeight._from_plain(read_state({key: state.pop(prefix + key) for key in KEYS}))
+    weight = QuantizedWeight._from_plain(read_state({key: state.pop(prefix + key) for key in KEYS}), layer.weight.dtype)
     if weight.shape != (shape := matrix_of(layer, layer.weight).shape):
         raise ValueError(f"{prefix}shape is {list(weight.shape)} in the state and {list(shape)} in the layer")
     if not metadata.get("assign_to_params_buffers"):
@@ -104,5 +105,6 @@ def take_quantized_state(layer: Any, state: dict[str, Any], prefix: str, metadat
 def take_float_state(symmetric: bool, layer: QuantLinear, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """The weight of a subclass of nn.Linear, which that release left, is quantized as it arrives."""
     if not is_linear(layer) and f"{prefix}weight" in state and f"{prefix}codes" not in state:
-        plain = round_to_nearest(state.pop(f"{prefix}weight"), layer.bits, layer.group_size, symmetric)
+        options = Options(layer.bits, layer.group_size, symmetric, layer.format)
+        plain = round_to_nearest(state.pop(f"{prefix}weight"), options)
         state.update({prefix + key: tensor for key, tensor in write_state(plain).items()})

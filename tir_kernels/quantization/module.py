@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
-from tir_kernels.quantization.checks import FLOATS, check_scheme, check_tensor
+from tir_kernels.quantization.checks import FLOATS, Bits, GroupSize, check_tensor, read_options
 from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import TENSORS, Packed, blank, is_distributed
 from tir_kernels.quantization.tensor import LayerWeight
@@ -30,32 +30,40 @@ class QuantLinear(Holder, nn.Linear):
         out_features: int,
         bias: bool = True,
         *,
-        bits: int = 4,
-        group_size: int | None = 128,
+        bits: Bits = ...,
+        group_size: GroupSize = ...,
+        format: str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)  # nn.Linear's would make a float weight
-        check_scheme(bits, group_size)
+        options = read_options(bits, group_size, format=format)
         for name, size in (("in_features", in_features), ("out_features", out_features)):
             if not isinstance(size, int) or size < 0:
                 raise ValueError(f"{name} is {size!r}; it must be an integer, 0 or more")
         dtype = torch.get_default_dtype() if dtype is None else dtype
         if dtype not in FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be {' or '.join(map(str, FLOATS))}")
-        self._hold(QuantizedWeight(blank(out_features, in_features, bits, group_size, device, dtype), dtype))
+        zeros = blank(out_features, in_features, options.weight_format, options.group_size, device, dtype)
+        self._hold(QuantizedWeight(zeros, dtype))
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         )
 
     @classmethod
     def from_linear(
-        cls, linear: nn.Linear, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = True
+        cls,
+        linear: nn.Linear,
+        *,
+        bits: Bits = ...,
+        group_size: GroupSize = ...,
+        symmetric: bool = True,
+        format: str | None = None,
     ) -> Self:
         """A quantized copy of `linear`. The options are those of `quantize`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}; it must be an nn.Linear")
-        weight = quantize(linear.weight, bits=bits, group_size=group_size, symmetric=symmetric)
+        weight = quantize(linear.weight, bits=bits, group_size=group_size, symmetric=symmetric, format=format)
         return cls.from_weight(weight, linear.bias).train(linear.training)
 
     @classmethod
@@ -135,7 +143,7 @@ class QuantLinear(Holder, nn.Linear):
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"bits={self.bits}, group_size={self.group_size}"
+            f"{self._quantized()._describe()}"
         )
 
 

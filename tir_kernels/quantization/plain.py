@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tir_kernels.quantization.checks import check_range, check_scales, check_scheme, check_tensor
+from tir_kernels.quantization.checks import check_range, check_tensor, read_options
+from tir_kernels.quantization.values import check_codes, check_stored_scales, code_values, scale_values
+from tir_kernels.specs.formats import Format, format_of
 
 
 class Plain(NamedTuple):
@@ -19,6 +21,18 @@ class Plain(NamedTuple):
     permutation: Tensor | None  # int32 [K]: column j of the codes multiplies input permutation[j]
     bits: int
     group_size: int | None
+    format: str | None = None
+    # K, if there are more columns than that. The permutation then names an input several times, and its weight is the
+    # sum of those columns. That is how a weight is held whose groups start at other inputs in each row.
+    inputs: int | None = None
+
+    @property
+    def weight_format(self) -> Format:
+        return format_of(self.format, self.bits)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.codes.shape[:-1], self.inputs or self.codes.shape[-1]
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -66,7 +80,7 @@ def concatenated(parts: Sequence[Plain]) -> Plain:
 
 def alike(weights: Sequence[Plain]) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None]:
     """The codes, scales and zero points of weights that are to become one. If any has zero points, all get them."""
-    schemes = {(each.bits, each.group_size, tuple(each.codes.shape), each.scales.dtype) for each in weights}
+    schemes = {(each.format or each.bits, each.group_size, each.shape, each.scales.dtype) for each in weights}
     if len(schemes) != 1:
         found = " and ".join(sorted(map(str, schemes))) or "no weight at all"
         raise ValueError(f"bits, group size, shape and dtype must be the same for all experts, but there is {found}")
@@ -77,24 +91,36 @@ def alike(weights: Sequence[Plain]) -> tuple[list[Tensor], list[Tensor], list[Te
     return codes, scales, [midpoints if each.zeros is None else each.zeros for each in weights]
 
 
-def read_codes(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int | None) -> Plain:
-    check_scheme(bits, group_size)
+def read_codes(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int | None, format: str | None = None
+) -> Plain:
+    form = read_options(bits, group_size, format=format).weight_format
     check_tensor("codes", codes, [torch.uint8], matrix_axes(codes, scales))
-    check_range("codes", codes, 2**bits)
+    check_codes("codes", codes, form)
     shape = [*codes.shape[:-1], group_count(codes.shape[-1], group_size)]
-    check_scales("scales", scales, shape, codes.device)
+    check_stored_scales("scales", scales, form, shape, codes.device)
     if zeros is not None:
+        if not form.allows_zero_points:
+            raise ValueError(f"zeros is given, but format {format!r} has no zero points")
         check_tensor("zeros", zeros, [torch.uint8], shape, codes.device)
         check_range("zeros", zeros, 2**bits)
-    return Plain(codes, scales, zeros, None, bits, group_size)
+    return Plain(codes, scales, zeros, None, bits, group_size, format)
 
 
 def dequantize(plain: Plain, dtype: torch.dtype) -> Tensor:
-    # float32 holds the product of a code and a 16-bit scale exactly, so that result is rounded once.
-    values = split_groups(plain.codes, plain.group_size).to(torch.promote_types(dtype, torch.float32))
-    values -= 2 ** (plain.bits - 1) if plain.zeros is None else plain.zeros[..., None]
-    values *= plain.scales[..., None]
+    # float32 holds the product of an integer or small float and a 16-bit scale exactly, so that result is rounded once.
+    form, wide = plain.weight_format, torch.promote_types(dtype, torch.float32)
+    codes = split_groups(plain.codes, plain.group_size)
+    if form.allows_zero_points:
+        values = codes.to(wide)
+        values -= 2 ** (plain.bits - 1) if plain.zeros is None else plain.zeros[..., None]
+    else:
+        values = code_values(form, codes, wide)
+    values *= scale_values(form, plain.scales)[..., None]
     weight = values.flatten(-2)[..., : plain.codes.shape[-1]].to(dtype).contiguous()
     if plain.permutation is None:
         return weight
+    if plain.inputs:
+        inputs = plain.permutation.long().unsqueeze(-2).expand_as(weight)
+        return weight.new_zeros(plain.shape).scatter_add(-1, inputs, weight)
     return weight.gather(-1, plain.permutation.argsort().unsqueeze(-2).expand_as(weight))

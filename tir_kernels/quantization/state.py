@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tir_kernels.quantization.checks import INDICES, check_scheme, check_tensor
+from tir_kernels.quantization.checks import INDICES, check_range, check_tensor, read_options
 from tir_kernels.quantization.fields import join_fields, split_fields
 from tir_kernels.quantization.plain import Plain, ceil_div, read_codes
+from tir_kernels.specs.formats import INTEGERS, NAMED
 
-VERSION, STACK_VERSION = 1, 2  # the second is the first with a leading axis of experts
+# The version tells the format, so a release that does not know a format refuses it, and does not read it as integers.
+VERSION, STACK_VERSION = INTEGERS[4].version, 2  # of integers; the second is the first with a leading axis of experts
+FORMATS = {form.version: name for name, form in NAMED.items()}  # with or without that axis
 KEYS = ("format_version", "shape", "bits", "group_size", "codes", "scales", "zeros", "permutation")
 
 
@@ -21,8 +24,8 @@ def write_state(plain: Plain) -> dict[str, Tensor]:
     """
     codes = plain.codes
     whole_bytes = F.pad(codes, (0, 1)) if plain.bits == 4 and codes.shape[-1] % 2 else codes
-    version = STACK_VERSION if codes.ndim == 3 else VERSION
-    header = {"format_version": version, "shape": codes.shape, "bits": plain.bits, "group_size": plain.group_size or -1}
+    version = STACK_VERSION if codes.ndim == 3 and plain.format is None else plain.weight_format.version
+    header = {"format_version": version, "shape": plain.shape, "bits": plain.bits, "group_size": plain.group_size or -1}
     data = {
         "codes": join_fields(whole_bytes, plain.bits),
         "scales": plain.scales,
@@ -48,11 +51,11 @@ def is_marker(tensor: object) -> bool:
 
 
 def check_version(state: Mapping[str, Tensor]) -> None:
-    is_stack = isinstance(shape := state.get("shape"), Tensor) and shape.shape == (3,)
-    if (version := _integer(state, "format_version")) != (STACK_VERSION if is_stack else VERSION):
+    if (version := _integer(state, "format_version")) not in (STACK_VERSION if _is_stack(state) else VERSION, *FORMATS):
+        others = ", ".join(f"{number} for {name}" for number, name in FORMATS.items())
         raise ValueError(
             f"format_version is {version}; this release of tir-kernels reads version {VERSION}, or {STACK_VERSION} "
-            "for a stack of experts, and a later version needs a later release"
+            f"for a stack of experts, and {others}. A later version needs a later release"
         )
 
 
@@ -60,18 +63,29 @@ def read_state(state: Mapping[str, Tensor]) -> Plain:
     check_version(state)
     bits, size = _integer(state, "bits"), _integer(state, "group_size")
     group_size = None if size == -1 else size
-    check_scheme(bits, group_size)
-    check_tensor("shape", state["shape"], INDICES, [3 if int(state["format_version"]) == STACK_VERSION else 2])
+    format, permutation = FORMATS.get(int(state["format_version"])), _optional(state["permutation"])
+    read_options(bits, group_size, format=format)
+    check_tensor("shape", state["shape"], INDICES, [3 if _is_stack(state) else 2])
     *stack, out_features, in_features = state["shape"].tolist()
-    check_tensor("codes", state["codes"], [torch.uint8], [*stack, out_features, ceil_div(in_features * bits, 8)])
+    columns = in_features
+    if format and isinstance(permutation, Tensor) and permutation.ndim:  # see `Plain.inputs`
+        columns = max(columns, permutation.shape[-1])
+    check_tensor("codes", state["codes"], [torch.uint8], [*stack, out_features, ceil_div(columns * bits, 8)])
 
-    codes = split_fields(state["codes"], bits)[..., :in_features]
-    plain = read_codes(codes, state["scales"], _optional(state["zeros"]), bits, group_size)
-    if (permutation := _optional(state["permutation"])) is not None:
-        check_tensor("permutation", permutation, INDICES, [*stack, in_features], codes.device)
+    codes = split_fields(state["codes"], bits)[..., :columns]
+    plain = read_codes(codes, state["scales"], _optional(state["zeros"]), bits, group_size, format)
+    if permutation is not None:
+        check_tensor("permutation", permutation, INDICES, [*stack, columns], codes.device)
+        if columns > in_features:
+            check_range("permutation", permutation, in_features)
+            return plain._replace(permutation=permutation, inputs=in_features)
         if not codes.is_meta and (permutation.sort().values != torch.arange(in_features, device=codes.device)).any():
             raise ValueError(f"permutation must hold each of 0 to {in_features - 1} once")
     return plain._replace(permutation=permutation)
+
+
+def _is_stack(state: Mapping[str, Tensor]) -> bool:
+    return isinstance(shape := state.get("shape"), Tensor) and shape.shape == (3,)
 
 
 def _integer(state: Mapping[str, Tensor], key: str) -> int:

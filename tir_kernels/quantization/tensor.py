@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from tir_kernels.quantization.checks import Options
 from tir_kernels.quantization.layout import Packed, is_distributed, pack
 from tir_kernels.quantization.rounding import round_to_nearest
+from tir_kernels.quantization.values import exponents_above, scale_values
 from tir_kernels.quantization.weight import QuantizedWeight, linear_with
 
 # A change of less than half a step rounds back to the old code. At 4 bits that is nearly all that a LoRA adapter has
@@ -118,15 +120,19 @@ class LayerWeight(QuantizedWeight, Tensor):  # type: ignore[misc, override]
         if values.is_meta or not values.numel() or is_distributed(self._packed.words):
             return None
         factor = values.abs().max().float() / self.dequantize().abs().max()
-        packed = self._packed._replace(scales=self._packed.scales * factor)
+        form = self._packed.weight_format
+        scales = scale_values(form, self._packed.scales) * factor
+        packed = self._packed._replace(scales=exponents_above(scales) if form.exponent_scales else scales)
         return packed if torch.equal(QuantizedWeight(packed, values.dtype).dequantize(), values) else None
 
     def _requantized(self, values: Tensor) -> Packed:
-        if self.bits != REWRITTEN_BITS:
+        form = self._packed.weight_format
+        if self.format or self.bits != REWRITTEN_BITS:
             warnings.warn(
-                f"a {self.bits}-bit weight was written to, as by merging an adapter. It now takes {REWRITTEN_BITS} "
-                f"bits, because rounding to {self.bits} again would undo most of a small change",
+                f"a {form} weight was written to, as by merging an adapter. It now takes {REWRITTEN_BITS} bits, as "
+                "integers, because rounding it as before would undo most of a small change",
                 stacklevel=1,  # so that a model's layers give one warning between them
             )
-        symmetric = self._packed.zeros is None
-        return pack(round_to_nearest(values.to(self._packed.scales.dtype), REWRITTEN_BITS, self.group_size, symmetric))
+        options = Options(REWRITTEN_BITS, self.group_size, symmetric=self._packed.zeros is None, format=None)
+        dtype = self.dtype if form.exponent_scales else self._packed.scales.dtype
+        return pack(round_to_nearest(values.to(dtype), options))

@@ -13,7 +13,8 @@ from tir_kernels.ops.checks import HALVES
 from tir_kernels.ops.quantized import packed_linear
 from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.tensors import autocast_dtype
-from tir_kernels.quantization import checkpoints
+from tir_kernels.quantization import checkpoints, float_checkpoints
+from tir_kernels.quantization.checks import Bits, GroupSize, read_options
 from tir_kernels.quantization.layout import Packed, is_distributed, pack, unpack
 from tir_kernels.quantization.plain import Plain, dequantize, read_codes, stacked
 from tir_kernels.quantization.rounding import round_to_nearest
@@ -21,7 +22,7 @@ from tir_kernels.quantization.state import read_state, write_state
 
 
 class QuantizedWeight:
-    """An [N, K] weight of 4- or 8-bit codes, each standing for (code - zero) * scale; or a stack [E, N, K] of them.
+    """An [N, K] weight of 4- or 8-bit codes, each standing for a value times a scale; or a stack [E, N, K] of them.
 
     Get one from `quantize` or a `from_*` method: the constructor is private.
     """
@@ -31,8 +32,9 @@ class QuantizedWeight:
         self._dtype = _dtype
 
     @classmethod
-    def _from_plain(cls, plain: Plain) -> "QuantizedWeight":
-        return cls(pack(plain), plain.scales.dtype)
+    def _from_plain(cls, plain: Plain, dtype: torch.dtype = torch.bfloat16) -> "QuantizedWeight":
+        """It has the dtype of its scales, or `dtype` if those are bare exponents. bfloat16 has the range for them."""
+        return cls(pack(plain), dtype if plain.weight_format.exponent_scales else plain.scales.dtype)
 
     @classmethod
     def _read(cls, read: Callable[..., Plain], **tensors: Any) -> "QuantizedWeight":
@@ -52,10 +54,34 @@ class QuantizedWeight:
 
     @classmethod
     def from_codes(
-        cls, codes: Tensor, scales: Tensor, zeros: Tensor | None = None, *, bits: int, group_size: int | None
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        *,
+        bits: int,
+        group_size: int | None,
+        format: str | None = None,
     ) -> "QuantizedWeight":
         """From uint8 `codes[N, K]`, `scales[N, G]` and uint8 `zeros[N, G]`. No zeros means 2 ** (bits - 1)."""
-        return cls._from_plain(read_codes(codes, scales, zeros, bits, group_size))
+        return cls._from_plain(read_codes(codes, scales, zeros, bits, group_size, format))
+
+    @classmethod
+    def from_fp8(cls, weight: Tensor, scale: Tensor, *, block: Sequence[int] | None = None) -> "QuantizedWeight":
+        """From float8_e4m3fn `weight[N, K]`, times one scale, one a row, or one for each `block` such as (128, 128)."""
+        return cls._from_plain(float_checkpoints.read_fp8(weight, scale, block))
+
+    @classmethod
+    def from_mxfp4(cls, blocks: Tensor, scales: Tensor) -> "QuantizedWeight":
+        """From uint8 `blocks[N, K / 32, 16]`, low nibble first, and uint8 exponents `[N, K / 32]`, 127 meaning 1."""
+        return cls._from_plain(float_checkpoints.read_mxfp4(blocks, scales))
+
+    @classmethod
+    def from_nf4(
+        cls, packed: Tensor, absmax: Tensor, shape: Tensor | Sequence[int], *, block_size: int = 64
+    ) -> "QuantizedWeight":
+        """From bitsandbytes' bytes, and the float scale of each `block_size` values of the flattened weight."""
+        return cls._from_plain(float_checkpoints.read_nf4(packed, absmax, shape, block_size))
 
     @classmethod
     def from_gptq(
@@ -119,6 +145,11 @@ class QuantizedWeight:
         return self._packed.bits
 
     @property
+    def format(self) -> str | None:
+        """As `quantize` takes it: None for integers."""
+        return self._packed.format
+
+    @property
     def group_size(self) -> int | None:
         return self._packed.group_size
 
@@ -132,7 +163,7 @@ class QuantizedWeight:
         return self._dtype
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The values (code - zero) * scale, in `dtype` or else the weight's own."""
+        """The values that it stands for, in `dtype` or else the weight's own."""
         dtype = self._dtype if dtype is None else dtype
         if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
             raise TypeError(f"dtype is {dtype!r}; it must be a floating-point dtype")
@@ -181,19 +212,27 @@ class QuantizedWeight:
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._packed, self._dtype = pack(read_state(pickled["state"])), pickled["dtype"]
 
+    def _describe(self) -> str:
+        codes = f"format={self.format!r}" if self.format else f"bits={self.bits}"
+        return f"{codes}, group_size={self.group_size}"
+
     def __repr__(self) -> str:
         return (
-            f"QuantizedWeight(shape={list(self.shape)}, bits={self.bits}, group_size={self.group_size}, "
-            f"dtype={self.dtype}, device='{self.device}')"
+            f"QuantizedWeight(shape={list(self.shape)}, {self._describe()}, dtype={self.dtype}, device='{self.device}')"
         )
 
 
-def quantize(weight: Tensor, *, bits: int = 4, group_size: int | None = 128, symmetric: bool = True) -> QuantizedWeight:
+def quantize(
+    weight: Tensor, *, bits: Bits = ..., group_size: GroupSize = ..., symmetric: bool = True, format: str | None = None
+) -> QuantizedWeight:
     """Round `weight[N, K]` or `[E, N, K]` to the nearest codes, with a scale for each `group_size` inputs of an output.
 
     A `group_size` of None gives one scale an output. `symmetric=False` gives each scale a zero point.
+    The codes are integers, by default of 4 bits in groups of 128, unless `format` is "fp8", "mxfp4" or "nf4". Those
+    have their own `bits`, and by default groups of 128, 32 and 64.
     """
-    return QuantizedWeight._from_plain(round_to_nearest(weight, bits, group_size, symmetric))
+    plain = round_to_nearest(weight, read_options(bits, group_size, symmetric, format))
+    return QuantizedWeight._from_plain(plain, weight.dtype)
 
 
 def quantized_linear(
@@ -244,7 +283,7 @@ def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *
     """`packed` is the fields of a `Packed`."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
-    words, scales, zeros, permutation, out_features, in_features, bits, group_size = packed
+    words, scales, zeros, permutation, out_features, in_features, bits, group_size, format = packed
     if words.ndim != 2:
         raise ValueError(
             "weight is a stack of experts; it must be one matrix. A stack is for `grouped_matmul` and `moe`"
@@ -255,4 +294,4 @@ def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *
         raise ValueError(f"input is on device {input.device} and weight on {words.device}; they must be on the same")
     if permutation is not None:
         input = input.index_select(-1, permutation)
-    return packed_linear(input, words, scales, zeros, bias, out_features, bits, group_size, activation)
+    return packed_linear(input, words, scales, zeros, bias, out_features, bits, group_size, activation, format)

@@ -18,12 +18,15 @@ def tile_depth(bits: int) -> int:
     return TILE_WORDS * 32 // bits // TILE_OUTPUTS
 
 
-def locate(n: Index, k: Index, bits: int) -> tuple[Index, Index, Index]:
+def locate(n: Index, k: Index, bits: int, in_order: bool = False) -> tuple[Index, Index, Index]:
     """The row and the column of the word that holds the code of output n and input k, and the code's lowest bit.
 
-    Neighbouring inputs lie in the two halves of a word, so one mask extracts both halves of an mma register.
+    Neighbouring inputs lie in the two halves of a word, so one mask extracts both halves of an mma register. With
+    `in_order` they lie side by side, which suits a table: one lookup takes four codes from one half of a word.
     """
     depth = tile_depth(bits)
     lane = n % 8 * 4 + k % 8 // 2
     word = k % depth // (depth // 2) * 2 + n % 16 // 8
-    return k // depth, n // 16 * TILE_WORDS + lane * 4 + word, k % 2 * 16 + k % (depth // 2) // 8 * bits
+    register = k % (depth // 2) // 8
+    bit = (register * 2 + k % 2) * bits if in_order else k % 2 * 16 + register * bits
+    return k // depth, n // 16 * TILE_WORDS + lane * 4 + word, bit

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tir_kernels.specs.attention import RowsConfig
+from tir_kernels.specs.formats import BITS, GROUP_SIZES, NAMED, Format, format_of
 from tir_kernels.specs.kernel import BYTES, FLOATS, HALVES, LINE, ROUNDING, Spec, TensorCoreConfig, one_of
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 ALIGNMENTS = (2, 4, 8, 16)
-BITS = (4, 8)
-GROUP_SIZES = (32, 64, 128, 256, None)
 
 
 @dataclass(frozen=True)
@@ -95,7 +94,24 @@ class Codes(Spec):
     bits: int = one_of(BITS, 4)
     group_size: int | None = one_of(GROUP_SIZES, 128)
     zero_points: bool = False
-    scale_dtype: str = one_of(FLOATS, "float16")
+    scale_dtype: str = one_of((*FLOATS, "uint8"), "float16")
+    format: str | None = one_of((*NAMED, None), None)  # None: integers
+
+    @property
+    def weight_format(self) -> Format:
+        return format_of(self.format, self.bits)
+
+    def check(self) -> None:
+        form = self.weight_format
+        for name, value, accepted in (
+            ("bits", self.bits, (form.bits,)),
+            ("group_size", self.group_size, form.group_sizes),
+            ("zero_points", self.zero_points, (False, form.allows_zero_points)),
+            ("scale_dtype", self.scale_dtype, form.scale_dtypes),
+        ):
+            if value not in accepted:
+                choices = " or ".join(map(str, dict.fromkeys(accepted)))
+                raise ValueError(f"{name} is {value}, but for {form} weights it must be {choices}")
 
     def product_bytes(self, config: GemmConfig, exchanges_sums: bool = False) -> int:
         """The shared memory of a product with these codes."""

@@ -36,7 +36,7 @@ def product(workload: Workload, device: torch.device) -> Problem:
     if spec.ids:  # in order, so that the formula can go by the offsets
         groups = Unsorted(by_offsets.experts(M).to(getattr(torch, spec.ids)), CHOICES if spec.gathered else None)
     if isinstance(spec, GroupedQuantized):
-        form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, getattr(torch, spec.scale_dtype))
+        form = WeightFormat.of(spec)
         codes = form.draw(N, K, device, (E,))
         weights: Any = form.pack(codes)
     else:

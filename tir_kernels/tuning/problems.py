@@ -65,7 +65,7 @@ def gemm(workload: Workload, device: torch.device) -> Problem:
 def quantized(workload: Workload, device: torch.device) -> Problem:
     spec, (_, M, N, K) = workload.spec, workload.sizes
     randn = partial(torch.randn, device=device, dtype=getattr(torch, spec.dtype))
-    form = WeightFormat(spec.bits, spec.group_size, spec.zero_points, getattr(torch, spec.scale_dtype))
+    form = WeightFormat.of(spec)
     codes = form.draw(N, K, device)
 
     def formula(x: Tensor, packed: tk.QuantizedWeight, *bias: Tensor) -> Tensor:

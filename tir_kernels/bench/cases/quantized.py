@@ -1,6 +1,7 @@
-"""The quantized linear layer against a float16 one: its product, its repacking and its memory."""
+"""The quantized linear layer against a dense one: its product, its repacking and its memory."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -13,6 +14,8 @@ import tir_kernels as tk
 from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import error
 from tir_kernels.bench.cases.contest import Calls, Contest, copies, rotate, sample
+from tir_kernels.specs.formats import EXPONENT_BIAS, NAMED, format_of
+from tir_kernels.specs.products import Codes as CodesSpec
 
 Codes = tuple[Tensor, Tensor, Tensor | None]  # with their scales and zero points
 
@@ -23,22 +26,46 @@ class WeightFormat:
     group_size: int | None = 128
     zero_points: bool = False
     dtype: torch.dtype = torch.float16
+    format: str | None = None
+
+    @classmethod
+    def named(cls, format: str, dtype: torch.dtype) -> "WeightFormat":
+        """As `tk.quantize` gives it by default."""
+        return cls(NAMED[format].bits, NAMED[format].usual_group_size, False, dtype, format)
+
+    @classmethod
+    def of(cls, spec: CodesSpec) -> "WeightFormat":
+        dtype = spec.dtype if spec.weight_format.exponent_scales else spec.scale_dtype
+        return cls(spec.bits, spec.group_size, spec.zero_points, getattr(torch, dtype), spec.format)
+
+    @property
+    def label(self) -> str:
+        return str(format_of(self.format, self.bits))
 
     def draw(self, n: int, k: int, device: torch.device, stack: tuple[int, ...] = ()) -> Codes:
         """Every code is as likely as any other, and the weights are of the order of 1."""
         draw_codes = partial(torch.randint, 2**self.bits, dtype=torch.uint8, device=device)
         groups = (*stack, n, -(-k // self.group_size) if self.group_size else 1)
-        scales = ((torch.rand(groups, device=device) + 0.5) / 2**self.bits).to(self.dtype)
-        return draw_codes((*stack, n, k)), scales, draw_codes(groups) if self.zero_points else None
+        form = format_of(self.format, self.bits)
+        span = 2 * max(abs(value) for value in form.values if not math.isnan(value))
+        scales = ((torch.rand(groups, device=device) + 0.5) / span).to(self.dtype)
+        if form.exponent_scales:
+            scales = (scales.float().log2().round() + EXPONENT_BIAS).to(torch.uint8)
+        codes = draw_codes((*stack, n, k))
+        for code in (code for code, value in enumerate(form.values) if math.isnan(value)):
+            codes.masked_fill_(codes == code, 0)
+        return codes, scales, draw_codes(groups) if self.zero_points else None
 
     def pack(self, codes: Codes) -> tk.QuantizedWeight:
-        return tk.QuantizedWeight.from_codes(*codes, bits=self.bits, group_size=self.group_size)
+        return tk.QuantizedWeight.from_codes(*codes, bits=self.bits, group_size=self.group_size, format=self.format)
 
     def dequantize(self, codes: Codes, outputs: Tensor | slice = slice(None)) -> Tensor:
         """The float64 weights of some outputs."""
         values, scales, zeros = codes
         zeros = None if zeros is None else zeros[outputs]
-        return reference.dequantize(values[outputs], scales[outputs], zeros, bits=self.bits, group_size=self.group_size)
+        return reference.dequantize(
+            values[outputs], scales[outputs], zeros, bits=self.bits, group_size=self.group_size, format=self.format
+        )
 
 
 def product_error(actual: Tensor, x: Tensor, weight: Tensor) -> float:
@@ -53,12 +80,12 @@ def packed_weights(form: WeightFormat, n: int, k: int, device: torch.device) -> 
 
 
 @lru_cache(maxsize=1)
-def dense_weights(n: int, k: int, device: torch.device) -> list[Tensor]:
-    return copies(torch.randn(n, k, dtype=torch.float16, device=device), 2 * n * k)
+def dense_weights(n: int, k: int, dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    return copies(torch.randn(n, k, dtype=dtype, device=device), 2 * n * k)
 
 
 def dense(linear: Callable[[Tensor, Tensor], Tensor], x: Tensor, n: int) -> Calls:
-    return rotate(partial(linear, x.half()), [(weight,) for weight in dense_weights(n, x.shape[1], x.device)])
+    return rotate(partial(linear, x), [(weight,) for weight in dense_weights(n, x.shape[1], x.dtype, x.device)])
 
 
 def int4pack(x: Tensor, n: int) -> Calls:
@@ -76,10 +103,11 @@ class QuantizedCase:
     k: int
     form: WeightFormat = WeightFormat()
     peers: tuple[str, ...] = ("F.linear",)  # also "int4pack", and "tk.linear": this project's dense product
+    dense_dtype: torch.dtype = torch.float16  # of the dense peers
 
     @property
     def label(self) -> str:
-        return f"{self.m}x{self.n}x{self.k} {self.form.bits}-bit"
+        return f"{self.m}x{self.n}x{self.k} {self.form.label}"
 
     def prepare(self, device: torch.device) -> Contest:
         codes, weights = packed_weights(self.form, self.n, self.k, device)
@@ -91,8 +119,8 @@ class QuantizedCase:
             return {"error": product_error(ours[-1]()[:, outputs], x, self.form.dequantize(codes, outputs))}
 
         peers: dict[str, Callable[[], Calls]] = {
-            "F.linear": partial(dense, F.linear, x, self.n),
-            "tk.linear": partial(dense, tk.linear, x, self.n),
+            "F.linear": partial(dense, F.linear, x.to(self.dense_dtype), self.n),
+            "tk.linear": partial(dense, tk.linear, x.to(self.dense_dtype), self.n),
             "int4pack": partial(int4pack, x, self.n),
         }
         return Contest(ours, {name: peers[name] for name in self.peers}, check)
@@ -108,7 +136,7 @@ class RepackCase:
 
     @property
     def label(self) -> str:
-        return f"{self.n}x{self.k} {self.form.bits}-bit"
+        return f"{self.n}x{self.k} {self.form.label}"
 
     def prepare(self, device: torch.device) -> Contest:
         codes, outputs = self.form.draw(self.n, self.k, device), sample(self.n, device)

@@ -9,6 +9,7 @@ import torch
 
 from tir_kernels import quantization
 from tir_kernels.integrations.transformers.config import QuantizationConfig
+from tir_kernels.quantization.checks import Bits, GroupSize
 from tir_kernels.quantization.module import Model
 from tir_kernels.quantization.selection import HEAD, read_skip
 
@@ -38,9 +39,10 @@ def register_transformers() -> None:
 def quantize_model(
     model: Model,
     *,
-    bits: int = 4,
-    group_size: int | None = 128,
+    bits: Bits = ...,
+    group_size: GroupSize = ...,
     symmetric: bool = True,
+    format: str | None = None,
     skip: Iterable[str] = (HEAD,),
 ) -> Model:
     """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, and quantize its experts, in place.
@@ -50,7 +52,7 @@ def quantize_model(
     After an error the model is unchanged.
     """
     skip = read_skip(skip)
-    quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, skip=skip)
+    quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, format=format, skip=skip)
     classes = {base for module in model.modules() for base in type(module).__mro__}
     if any(kind.__module__.startswith(("transformers.models.", "transformers.modeling_utils")) for kind in classes):
         from tir_kernels.integrations.transformers.experts import switch_quantized_experts
@@ -58,7 +60,7 @@ def quantize_model(
         from tir_kernels.integrations.transformers.saving import mark_if_a_part
 
         switch_quantized_experts(model)
-        adopt(model, QuantizationConfig(bits, group_size, symmetric, skip))
+        adopt(model, QuantizationConfig(bits, group_size, symmetric, skip, format=format))
         mark_if_a_part(model)
     return model
 

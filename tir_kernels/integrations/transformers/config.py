@@ -3,17 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
-from tir_kernels.quantization.rounding import check_options
+from tir_kernels.quantization.checks import Bits, GroupSize, read_options
 from tir_kernels.quantization.selection import HEAD, read_skip
 
-FIELDS = ("bits", "group_size", "symmetric", "skip")
+FIELDS = ("bits", "group_size", "symmetric", "skip", "format")
 
 
 class QuantizationConfig:
     """For `from_pretrained(name, quantization_config=...)`. Making one registers the quantizer with transformers.
 
-    `bits`, `group_size` and `symmetric` are those of `quantize`. `skip` holds names or globs of modules to leave,
-    beside the output heads and the routers. An empty list leaves not even those.
+    `bits`, `group_size`, `symmetric` and `format` are those of `quantize`. `skip` holds names or globs of modules to
+    leave, beside the output heads and the routers. An empty list leaves not even those.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "QuantizationConfig":
@@ -23,10 +23,15 @@ class QuantizationConfig:
         return object.__new__(quantizer.QuantizationConfig if cls is QuantizationConfig else cls)
 
     def __init__(
-        self, bits: int = 4, group_size: int | None = 128, symmetric: bool = True, skip: Iterable[str] | None = None
+        self,
+        bits: Bits = ...,
+        group_size: GroupSize = ...,
+        symmetric: bool = True,
+        skip: Iterable[str] | None = None,
+        *,
+        format: str | None = None,
     ) -> None:
-        check_options(bits, group_size, symmetric)
-        self.bits, self.group_size, self.symmetric = bits, group_size, symmetric
+        self.bits, self.group_size, self.symmetric, self.format = read_options(bits, group_size, symmetric, format)
         self.skip = None if skip is None else read_skip(skip)
 
     def __eq__(self, other: object) -> bool:

@@ -91,7 +91,9 @@ def take_our_options(settings: dict[str, Any]) -> QuantizationConfig | None:
 
 
 def options_of(weight: QuantizedWeight) -> QuantizationConfig:
-    return QuantizationConfig(weight.bits, weight.group_size, symmetric=weight._packed.zeros is None)
+    return QuantizationConfig(
+        weight.bits, weight.group_size, symmetric=weight._packed.zeros is None, format=weight.format
+    )
 
 
 def add_stand_ins(state: dict[str, Tensor], layers: list[Layer], skeleton: Any, dtype: torch.dtype) -> dict[int, Layer]:

@@ -21,12 +21,15 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tir_kernels.integrations.transformers import NAME, config, saving
 from tir_kernels.integrations.transformers.experts import SAVED_CHOICE, switch_quantized_experts
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts, quantize
+from tir_kernels.quantization.checks import Options
 from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import Packed, is_distributed
 from tir_kernels.quantization.linears import is_linear, matrix_of
 from tir_kernels.quantization.report import report
 from tir_kernels.quantization.selection import Left, choose_experts, choose_layers, warn_of_surprises
 from tir_kernels.quantization.state import KEYS, read_state
+from tir_kernels.quantization.values import scales_dtype
+from tir_kernels.specs.formats import format_of
 
 VERSION = 1  # of the entry in config.json
 
@@ -38,7 +41,8 @@ class QuantizationConfig(config.QuantizationConfig, QuantizationConfigMixin):
     quant_method = NAME
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": NAME, "format_version": VERSION} | {name: getattr(self, name) for name in config.FIELDS}
+        names = [name for name in config.FIELDS if name != "format" or self.format]  # an entry for integers has none
+        return {"quant_method": NAME, "format_version": VERSION} | {name: getattr(self, name) for name in names}
 
     def get(self, name: str, default: Any = None) -> Any:
         """`from_pretrained` reads a model config's entry as a dict, even where it is this object."""
@@ -127,7 +131,8 @@ class Quantizer(HfQuantizer):
         if param_name not in self.chosen:
             return param.element_size()
         options = self.quantization_config
-        group_bytes = param.element_size() + (0 if options.symmetric else 1)
+        scale = scales_dtype(format_of(options.format, options.bits), param.dtype)
+        group_bytes = scale.itemsize + (0 if options.symmetric else 1)
         return options.bits / 8 + group_bytes / (options.group_size or max(param.shape))
 
     def get_quantize_ops(self) -> Arrival:
@@ -182,7 +187,7 @@ class Quantizer(HfQuantizer):
         expected, as_quantized = getattr(layer, leaf), experts.stack_of if is_stack else matrix_of
         if isinstance(source, Tensor):
             expected = expected.to_local() if is_distributed(expected) else expected
-            options = {name: getattr(self.quantization_config, name) for name in ("bits", "group_size", "symmetric")}
+            options = {name: getattr(self.quantization_config, name) for name in Options._fields}
             weight = quantize(as_quantized(layer, source), **options)
         elif lacking := [key for key in KEYS if key not in source]:
             raise ValueError(f"{lacking[0]} is missing")
