@@ -197,7 +197,7 @@ def test_no_float_weight_is_ever_made(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("method", "changes", "named"),
     [
-        ("gptq", {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
+        ("gptq", {"quant_method": "hqq"}, "quant_method is 'hqq'"),
         ("gptq", {"bits": 3}, "bits is 3"),
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ("gptq", {"is_marlin_format": True}, "is_marlin_format"),

@@ -168,6 +168,17 @@ def test_bfloat16_input_with_float16_scales(device):
 
 
 @native
+def test_operator_takes_the_arguments_of_a_program_that_knew_no_format(device):
+    codes = PLAIN.draw(72, 264, device)
+    (words, scales, *_), exact = PLAIN.pack(codes)._packed, PLAIN.dequantize(codes)
+    assert_matches(
+        lambda x: torch.ops.tir_kernels.quantized_matmul(x, words, scales, None, None, 72, 4, 128, None),
+        lambda x: x @ exact.to(x.dtype).T,
+        randn(device, 8, 264, grad=True),
+    )
+
+
+@native
 def test_autocast(device):
     codes = PLAIN.draw(72, 264, device)
     weight, exact = PLAIN.pack(codes), PLAIN.dequantize(codes)

@@ -8,9 +8,7 @@ from tvm.script.ir_builder import tirx as T
 
 from tir_kernels.definitions.blocks import Index, f32
 from tir_kernels.specs import packing
-from tir_kernels.specs.formats import EXPONENT_BIAS, Format, SmallFloats
-
-FLOAT32_MANTISSA_BITS = 23
+from tir_kernels.specs.formats import EXPONENT_BIAS, FLOAT32_MANTISSA_BITS, Format, SmallFloats
 
 
 def code_value(form: Format, dtype: str, word: Expr, k: Index, zero: Expr | None = None) -> Expr:

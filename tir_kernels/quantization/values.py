@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tir_kernels.quantization.checks import check_range, check_scales, check_tensor
-from tir_kernels.specs.formats import EXPONENT_BIAS, Format
+from tir_kernels.specs.formats import EXPONENT_BIAS, FLOAT32_MANTISSA_BITS, Format
 
 NAN_EXPONENT = 255
 
@@ -16,7 +16,9 @@ def code_values(form: Format, codes: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def scale_values(form: Format, scales: Tensor) -> Tensor:
-    return scales.view(torch.float8_e8m0fnu).float() if form.exponent_scales else scales
+    if not form.exponent_scales:
+        return scales
+    return (scales.int() << FLOAT32_MANTISSA_BITS).view(torch.float32).clamp(min=2.0**-EXPONENT_BIAS)
 
 
 def exponents_above(scales: Tensor) -> Tensor:

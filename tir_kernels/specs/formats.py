@@ -13,6 +13,7 @@ from tir_kernels.specs.kernel import FLOATS
 BITS = (4, 8)
 GROUP_SIZES = (32, 64, 128, 256, None)
 EXPONENT_BIAS = 127  # of a scale that is stored as its exponent alone, which is float32's
+FLOAT32_MANTISSA_BITS = 23
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -72,8 +72,9 @@ def load_quantized(
     dtype: torch.dtype | None = None,
     revision: str | None = None,
 ) -> Any:
-    """A transformers model from a GPTQ, AWQ or compressed-tensors checkpoint, or one saved after `quantize_model`.
+    """A transformers model from a quantized checkpoint, or from one saved after `quantize_model`.
 
+    It reads GPTQ, AWQ, compressed-tensors, FP8, gpt-oss's MXFP4 and bitsandbytes' NF4.
     dtype: float16 or bfloat16; by default the checkpoint's. revision: a branch, tag or commit on the hub.
     """
     register_transformers()

@@ -8,6 +8,7 @@ _BY_REASON = {
     "the stored tensors say which layers were quantized, and in which dtypes": """
         lm_head modules_to_not_convert modules_in_block_to_quantize block_name_to_quantize quant_block_list
         to_quant_block_names module_name_preceding_first_block ignore targets scale_dtype zp_dtype
+        modules_to_convert ignored_layers llm_int8_skip_modules bnb_4bit_use_double_quant bnb_4bit_quant_storage
     """,
     "who wrote the checkpoint": """
         meta provider autoround_version transformers_version model_name_or_path model_file_base_name
@@ -30,7 +31,10 @@ _BY_REASON = {
     """,
     "which kernels the writer's own loader should run": """
         use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length do_fuse fuse_max_seq_len
-        modules_to_fuse
+        modules_to_fuse dequantize bnb_4bit_compute_dtype llm_int8_enable_fp32_cpu_offload
+    """,
+    "bitsandbytes reads them only in 8 bits, which are refused": """
+        llm_int8_threshold llm_int8_has_fp16_weight
     """,
 }
 INERT_KEYS = frozenset(key for keys in _BY_REASON.values() for key in keys.split())

@@ -21,7 +21,8 @@ from tir_kernels.integrations.transformers.experts import switch_quantized_exper
 from tir_kernels.integrations.transformers.families import has_its_own_attention
 from tir_kernels.integrations.transformers.files import Tensors, folder_of, read_json
 from tir_kernels.integrations.transformers.quantizer import adopt
-from tir_kernels.integrations.transformers.schemes import SAVED, Scheme, take_scheme
+from tir_kernels.integrations.transformers.schemes import SAVED, take_scheme
+from tir_kernels.integrations.transformers.settings import Scheme
 from tir_kernels.integrations.transformers.stacking import Layer, stack_experts
 from tir_kernels.ops.checks import HALVES
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts
@@ -46,8 +47,11 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
         first = layers[0].weight
     dtype = dtype or next((x for x in (config.dtype, first.dtype) if x in HALVES), torch.float16)
 
-    read = {f"{layer.name}.{part}" for layer in layers for part in (*scheme.required, *scheme.optional, "bias")}
+    read = {layer.name + scheme.separator + part for layer in layers for part in (*scheme.required, *scheme.optional)}
+    read |= {f"{layer.name}.bias" for layer in layers}
     state = {name: tensors[name] for name in tensors if name not in read}
+    if unscaled := next((name for name, x in state.items() if x.is_floating_point() and x.itemsize == 1), None):
+        raise ValueError(f"{folder}: {unscaled} is in FP8, but is no linear layer's weight with a scale beside it")
     with torch.device("meta"):
         skeleton = kind._from_config(copy.deepcopy(config))
     try:
@@ -55,7 +59,9 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
     except ValueError as error:
         raise ValueError(f"{folder}: {error}") from None
     stand_ins = add_stand_ins(state, layers, skeleton, dtype)
-    state |= {stack.name: torch.zeros((), dtype=dtype).expand(stack.weight.shape) for stack in stacks}
+    for stack in stacks:
+        module = skeleton.get_submodule(stack.name.rpartition(".")[0])
+        state[stack.name] = experts.stack_of(module, torch.zeros((), dtype=dtype).expand(stack.weight.shape))
     families = {type(x).__module__ for x in skeleton.modules() if isinstance(x, transformers.PreTrainedModel)}
     model, report = kind.from_pretrained(
         None,
@@ -130,7 +136,7 @@ def architecture(folder: Path, settings: dict[str, Any]) -> tuple[Any, Any]:
 
 def layer_names(folder: Path, scheme: Scheme, tensors: Tensors) -> list[str]:
     """Those of the quantized layers, as the checkpoint has them."""
-    mark = f".{scheme.required[0]}"
+    mark = scheme.separator + scheme.required[0]
     names = [name.removesuffix(mark) for name in tensors if name.endswith(mark)]
     if not names and scheme is SAVED:
         raise ValueError(
@@ -144,13 +150,14 @@ def layer_names(folder: Path, scheme: Scheme, tensors: Tensors) -> list[str]:
 
 def read_layer(folder: Path, scheme: Scheme, tensors: Tensors, name: str, device: torch.device) -> Layer:
     try:
-        if lacking := [part for part in scheme.required if f"{name}.{part}" not in tensors]:
+        prefix = name + scheme.separator
+        if lacking := [part for part in scheme.required if prefix + part not in tensors]:
             raise ValueError(f"{lacking[0]} is missing")
-        parts = [part for part in (*scheme.required, *scheme.optional) if f"{name}.{part}" in tensors]
-        held = {part: tensors[f"{name}.{part}"].to(device) for part in parts}
+        parts = [part for part in (*scheme.required, *scheme.optional) if prefix + part in tensors]
+        held = {part: tensors[prefix + part].to(device) for part in parts}
         return Layer(name, scheme.read(name, held), tensors.get(f"{name}.bias"))
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{folder}: {name}.{error}") from None
+        raise ValueError(f"{folder}: {name}{scheme.separator}{error}") from None
 
 
 def check_report(folder: Path, report: dict[str, Any]) -> None:

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
+from tir_kernels.integrations.transformers import float_schemes
 from tir_kernels.integrations.transformers.files import read_json
-from tir_kernels.integrations.transformers.inert_keys import INERT_KEYS
+from tir_kernels.integrations.transformers.settings import Scheme, Settings, choice, refuse_others
 from tir_kernels.quantization import QuantizedWeight
 from tir_kernels.quantization.plain import ceil_div, group_count
 from tir_kernels.quantization.state import KEYS, read_state
 
-Settings = dict[str, Any]
 CONFIG_KEYS = "quantization_config", "compression_config"
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # and the method, where they name none
 
@@ -35,12 +35,6 @@ AUTO_ROUND_FORMATS = {
     "auto_round:auto_awq": "gemm",
     "auto_round:awq": "gemm",
 }
-
-
-class Scheme(NamedTuple):
-    required: tuple[str, ...]  # a quantized layer's tensors; the first marks it as one
-    optional: tuple[str, ...]
-    read: Callable[[str, dict[str, Any]], QuantizedWeight]  # from the layer's name and those tensors
 
 
 SAVED = Scheme(KEYS, (), lambda name, tensors: QuantizedWeight._from_plain(read_state(tensors)))
@@ -67,24 +61,6 @@ def take_scheme(folder: Path, config: Settings) -> Scheme:
         return METHODS[choice(settings, "quant_method", tuple(METHODS))](settings)
     except ValueError as error:
         raise ValueError(f"{' and '.join(dict.fromkeys(str(path) for path, _ in found))}: {error}") from None
-
-
-def choice(settings: Settings, name: str, accepted: tuple[Any, ...], default: Any = None) -> Any:
-    given = default if settings.get(name) is None else settings[name]
-    value = given.lower() if isinstance(given, str) else given
-    if value not in accepted:
-        raise ValueError(f"{name} is {given!r}, which is not supported; it must be {' or '.join(map(repr, accepted))}")
-    return value
-
-
-def refuse_others(settings: Settings, understood: Iterable[str]) -> None:
-    """Writers keep adding features, such as rotations, that change what the same tensors mean. Each has a key."""
-    for name, value in settings.items():
-        if value and name not in understood and name not in INERT_KEYS:
-            raise ValueError(
-                f"{name} is {value!r}, which is not supported: only plain packed weights are, and ignoring it may "
-                "give wrong results. If it only records how the checkpoint was made, remove it"
-            )
 
 
 def check_weight_only(settings: Settings, understood: Iterable[str]) -> None:
@@ -205,8 +181,18 @@ def auto_round(settings: Settings) -> Scheme:
     return reader({"format": form} | settings)
 
 
+def has_float_weights(group: Any) -> bool:
+    return (
+        isinstance(group, dict) and isinstance(group.get("weights"), dict) and group["weights"].get("type") == "float"
+    )
+
+
 def compressed_tensors(settings: Settings) -> Scheme:
     choice(settings.get("sparsity_config") or {}, "format", ("dense",), "dense")
+    groups = list((settings.get("config_groups") or {}).values())
+    if groups and all(map(has_float_weights, groups)):
+        refuse_others(settings, COMPRESSED_KEYS)
+        return float_schemes.float_quantized(settings, groups)
     forms, reordered = [], []
     for group in weight_groups(settings):
         weights = group["weights"]
@@ -239,4 +225,12 @@ def compressed_tensors(settings: Settings) -> Scheme:
     return Scheme(("weight_packed", "weight_scale", "weight_shape"), ("weight_zero_point", "weight_g_idx"), read)
 
 
-METHODS = {"gptq": gptq, "awq": awq, "auto-round": auto_round, "compressed-tensors": compressed_tensors}
+METHODS = {
+    "gptq": gptq,
+    "awq": awq,
+    "auto-round": auto_round,
+    "compressed-tensors": compressed_tensors,
+    "fp8": float_schemes.fp8,
+    "mxfp4": float_schemes.mxfp4,
+    "bitsandbytes": float_schemes.bitsandbytes,
+}

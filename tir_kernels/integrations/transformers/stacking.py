@@ -30,7 +30,7 @@ class Layer(NamedTuple):
 
 
 def stack_experts(layers: list[Layer], skeleton: Any) -> list[Layer]:
-    """Takes the experts' layers out of `layers`, and gives the stacks that they make."""
+    """Takes the experts' layers out of `layers`, and gives the stacks that they make, or that they already are."""
     stacks = {f"{path}.{name}": x for path, x in skeleton.named_modules() for name in float_projections(x)}
     conversions = get_model_conversion_mapping(skeleton) if stacks else []
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
@@ -38,14 +38,14 @@ def stack_experts(layers: list[Layer], skeleton: Any) -> list[Layer]:
     names = dict(skeleton.named_parameters())
     members: dict[str, dict[str, list[Layer]]] = defaultdict(lambda: defaultdict(list))  # by stack, then projection
     linear: list[Layer] = []
-    for layer in sorted(layers, key=lambda layer: dot_natural_key(layer.name)):
+    joined = [layer for layer in layers if layer.name in stacks]
+    for layer in sorted((x for x in layers if x.name not in stacks), key=lambda layer: dot_natural_key(layer.name)):
         target, pattern = rename_source_key(
             f"{layer.name}.weight", renamings, converters, skeleton.base_model_prefix, names
         )
         (members[target][pattern] if pattern and target in stacks else linear).append(layer)
     layers[:] = linear
 
-    joined = []
     for target in list(members):  # one at a time, so that no second copy of the whole model exists
         projections = members.pop(target)
         converter = next(each for each in converters if set(projections) <= set(each.source_patterns))
