@@ -88,9 +88,9 @@ class ExpertsWeight(LayerWeight):
         return self.size()
 
     # The wrapper itself stays on the device where it was made, while its holder moves.
-    is_meta = property(lambda self: self.device.type == "meta")  # type: ignore[assignment]
-    is_cpu = property(lambda self: self.device.type == "cpu")  # type: ignore[assignment]
-    is_cuda = property(lambda self: self.device.type == "cuda")  # type: ignore[assignment]
+    is_meta = property(lambda self: self.device.type == "meta")
+    is_cpu = property(lambda self: self.device.type == "cpu")
+    is_cuda = property(lambda self: self.device.type == "cuda")
 
     def element_size(self) -> int:
         """Its memory is its holder's, and counts there."""
