@@ -25,6 +25,7 @@ TOKENS = 8  # in a made-up sequence
 class Call(NamedTuple):
     module: nn.Module
     inputs: Mapping[str, Any]
+    positional: tuple[Tensor, ...] = ()
 
 
 def warm_up(model: nn.Module, examples: Iterable[Mapping[str, Any]] = (), *, training: bool | None = None) -> None:
@@ -87,9 +88,9 @@ def rehearse(call: Call, backward: bool) -> None:
     def differentiable(values: Iterable[Any]) -> list[Tensor]:
         return [x for x in values if isinstance(x, Tensor) and x.requires_grad]
 
-    outputs = differentiable(tree_leaves(call.module(**call.inputs)))
+    outputs = differentiable(tree_leaves(call.module(*call.positional, **call.inputs)))
     if backward and outputs:
-        leaves = differentiable([*call.module.parameters(), *call.inputs.values()])
+        leaves = differentiable([*call.module.parameters(), *call.positional, *call.inputs.values()])
         torch.autograd.grad(outputs, leaves, [torch.zeros_like(x) for x in outputs], allow_unused=True)
 
 
@@ -109,19 +110,20 @@ def made_up_calls(model: nn.Module) -> Iterator[Call]:
             rows = torch.zeros(TOKENS, layer.in_features, dtype=weight.dtype, device=weight.device)
             yield Call(layer, {"input": rows.requires_grad_()})
         elif is_experts(layer) and layer.config._experts_implementation == NAME:
-            yield from (Call(layer, inputs) for inputs in routings(layer))
+            # By position, as models call them: a family's names for these need not be those of the experts interface.
+            yield from (Call(layer, {}, inputs) for inputs in routings(layer))
 
 
-def routings(experts: Any) -> Iterator[dict[str, Tensor]]:
+def routings(experts: Any) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """One token, whose choices are not sorted, and enough that they are. Routers give their weights in either dtype."""
     down = experts.down_proj
     if down.device.type == "meta":
         return
-    names, width = list(inspect.signature(type(experts).forward).parameters)[1:], down.shape[1 + experts.is_transposed]
+    width = down.shape[1 + experts.is_transposed]
     for tokens, dtype in product((1, 1 + len(down)), {down.dtype, torch.float32}):
         x = torch.zeros(tokens, width, dtype=down.dtype, device=down.device, requires_grad=True)
         ids = torch.zeros(tokens, 1, dtype=torch.long, device=down.device)
-        yield dict(zip(names, (x, ids, torch.ones_like(ids, dtype=dtype, requires_grad=True)), strict=False))
+        yield x, ids, torch.ones_like(ids, dtype=dtype, requires_grad=True)
 
 
 def takes_plain_images(model: Any) -> bool:
