@@ -7,7 +7,6 @@ import typer
 from typer.testing import CliRunner
 
 import tir_kernels as tk
-from tir_kernels.bench.checks import CHECKS
 from tir_kernels.bench.environment import describe
 from tir_kernels.bench.results import Measurement, Report, SuiteResult
 from tir_kernels.cli.bench import bench
@@ -62,7 +61,7 @@ def test_bench_with_no_gpu_says_so(monkeypatch):
 def test_check_passes_every_operator():
     result = invoke(check)
     assert result.exit_code == 0, result.output
-    assert result.output.count(" ok ") == len(CHECKS)
+    assert result.output.count(" ok ") == 12
 
 
 def test_check_names_a_wrong_operator(monkeypatch):
