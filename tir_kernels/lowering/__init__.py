@@ -8,6 +8,7 @@ from tir_kernels.lowering import (
     addresses,
     barriers,
     copies,
+    divisions,
     fragments,
     fusion,
     hopper,
@@ -45,6 +46,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     ):
         body = step(body, threads)
     body = invariants.hoist_invariants(shared.place_tiles(body, threads, pool), threads)
+    body = divisions.divide_by_reciprocals(body, threads, divisions.scalar_arguments(func))
     body = rewrite(branches_for_peeled(body), For, without_marks)
     func = func.with_body(launch.wrap(body, threads))
     return launch.started_early(func) if threads.early else func

@@ -17,7 +17,7 @@ AT_ONCE = 256  # about how many tiles a large card runs in one wave, or in two i
 
 UNSIMPLIFIED = "__forceinline__ __device__ uint32_t unsimplified(uint32_t value) { return value; }\n"
 
-Divisor = tuple[Expr, Expr]  # the divisor, and its reciprocal: 2^63 / divisor, rounded up
+Divisor = tuple[Expr, Expr]  # the divisor, and its `reciprocal`
 
 
 def let(binds: list[Stmt], value: Expr) -> Expr:
@@ -28,6 +28,11 @@ def let(binds: list[Stmt], value: Expr) -> Expr:
 def unsimplified(value: Expr) -> Expr:
     """The same value, to NVRTC. TVM would spend seconds on trying to simplify all that uses a chain of divisions."""
     return T.cuda.func_call("unsimplified", value, source_code=UNSIMPLIFIED, return_type="uint32")
+
+
+def reciprocal(divisor: Expr) -> Expr:
+    """2^63 / divisor, rounded up. That is exact enough for any number and positive divisor up to 2^31."""
+    return T.truncdiv(T.uint64(2**63 - 1), divisor.astype("uint64")) + T.uint64(1)
 
 
 def divide(binds: list[Stmt], number: Expr, divisor: Divisor) -> tuple[Expr, Expr]:
@@ -70,7 +75,7 @@ class TileOrder:
 
     def divisor(self, value: Expr) -> Divisor:
         value = let(self.host, T.max(unsigned(value), unsigned(1)))
-        return value, let(self.host, T.truncdiv(T.uint64(2**63 - 1), value.astype("uint64")) + T.uint64(1))
+        return value, let(self.host, reciprocal(value))
 
     def locate(self, number: Expr) -> list[Stmt]:
         binds: list[Stmt] = []
