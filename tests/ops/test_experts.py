@@ -16,6 +16,7 @@ from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import evaluate
 from tir_kernels.bench.cases import WeightFormat
 from tir_kernels.cli.tracing import trace
+from tir_kernels.kinds.experts import FEWEST_OUTPUTS_TO_COPY
 from tir_kernels.runtime import Target, plans
 from tir_kernels.specs import CARDS
 
@@ -154,6 +155,17 @@ def test_offsets_past_2_to_the_31(device, tokens):
 @pytest.mark.parametrize("tokens", [1, 9, 150])
 def test_layer(device, tokens):
     assert_layer(layer(device, tokens))
+
+
+@pytest.mark.devices("hopper", "cuda")
+def test_wide_layer_copies_its_rows_once_and_is_replayed(device):
+    plans.PLANS.clear()
+    for _ in range(2):
+        assert_layer(layer(device, 150, E=2, H=16, width=FEWEST_OUTPUTS_TO_COPY // 2))
+    assert all(plan is not None for plan in plans.PLANS.values())
+    inputs = layer(torch.device("cpu"), 150, E=2, H=16, width=FEWEST_OUTPUTS_TO_COPY // 2)
+    launched = trace(lambda: tk.moe(*inputs), Target(CARDS["H100"], "sm_90a"))
+    assert [kernel.spec.gathered for kernel in launched if getattr(kernel.spec, "pairing", None)] == [False]
 
 
 @pytest.mark.devices("hopper")

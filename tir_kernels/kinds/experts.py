@@ -29,6 +29,7 @@ from tir_kernels.specs.kernel import LINE
 
 DECODE = "16 rows"
 SIZES = ("E", "M", "N", "K")
+FEWEST_OUTPUTS_TO_COPY = 8192  # see `is_worth_copying`
 
 
 def is_worth_sorting(tokens: int, choices: int, experts: int) -> bool:
@@ -110,17 +111,35 @@ def gate_alone(spec: Grouped) -> Gate:
     return Gate(spec.dtype, spec.pairing, spec.activation, formula=spec.formula)
 
 
+def can_copy(spec: GroupedGemm, arch: str) -> bool:
+    return arch == "sm_90a" and spec.gathered and not spec.ids and spec.dtype != "float32"
+
+
+def is_worth_copying(sizes: Sizes) -> bool:
+    """Whether to gather the rows once, into a copy that TMA can load and the two thread blocks of a cluster can share.
+
+    Otherwise each column of tiles gathers them again by cp.async, which slows wgmma's main loop. The copy takes as long
+    as multiplying by some 500 outputs, so it pays only in a wide layer, and only where the groups fill their tiles.
+    """
+    return sizes[2] >= FEWEST_OUTPUTS_TO_COPY and not fits_rows(128, sizes)
+
+
 def detour(spec: GroupedGemm, sizes: Sizes, card: Card, arch: str) -> Grouped:
     """Interleaved columns would leave a tile's results in other threads than its store wants them in.
 
     That is no matter for the decoding tile, whose sums meet in shared memory. The others leave the gate to its kernel.
     """
+    if can_copy(spec, arch) and is_worth_copying(sizes):
+        spec = replace(spec, gathered=False)
     is_awkward = spec.pairing == INTERLEAVED and arch != "cpu" and not spec.ids and not fits_rows(16, sizes)
     return without_gate(spec) if is_awkward else spec
 
 
 def companions(spec: GroupedGemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
-    return [without_gate(spec), gate_alone(spec)] if spec.pairing == INTERLEAVED and not spec.ids else []
+    others: list[Spec] = [replace(spec, gathered=False)] if can_copy(spec, arch) else []
+    if spec.pairing == INTERLEAVED and not spec.ids:
+        others += [without_gate(spec), gate_alone(spec)]
+    return others
 
 
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:

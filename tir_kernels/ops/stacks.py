@@ -15,6 +15,7 @@ from tir_kernels.ops.gemm import as_stored
 from tir_kernels.ops.quantized import bands, dequantized, name_of, weight_arguments
 from tir_kernels.ops.tensors import in_vectors, one_pass, zero
 from tir_kernels.ops.tracer import kernel_arguments
+from tir_kernels.runtime.plans import logged
 from tir_kernels.specs import packing
 from tir_kernels.specs.experts import HALVES_PAIRED, Gating, Grouped, GroupedGemm, GroupedOuter, GroupedQuantized
 from tir_kernels.specs.kernel import VECTOR
@@ -113,6 +114,11 @@ class BoundGate(NamedTuple):
         return kernel_arguments([self.spec.formula], (), self.numbers)
 
 
+@logged
+def copy_rows(target: Tensor, source: Tensor, rows: Tensor) -> None:
+    torch.index_select(source, 0, rows.clamp(0, len(source) - 1), out=target)
+
+
 def act_order(stack: Stack, groups: Sorted | Unsorted, rows: int) -> Tensor:
     """For each row, the order in which its weight's codes take the inputs."""
     assert stack.permutation is not None
@@ -154,6 +160,9 @@ def multiply(
         spec = replace(spec, pairing=gate.spec.pairing, activation=gate.spec.activation, formula=gate.spec.formula)
 
     launcher = runtime.select(spec, sizes, x.device)
+    if isinstance(groups, Sorted) and groups.gathered and not getattr(launcher.kernel.spec, "gathered", True):
+        copy_rows(rows := runtime.scratch(x.new_empty(M, x.shape[1])), x, groups.tokens)  # a detour
+        x, groups = rows, groups.in_place()
     launch = partial(launcher, A=in_vectors(x), Bias=bias, **weights, **groups.arguments())
     if gate and not getattr(launcher.kernel.spec, "pairing", None):
         launch(C=(before := runtime.scratch(out.new_empty(M, N))))
