@@ -4,7 +4,7 @@ For each family, in float16:
   after loading   `quantize_model` runs, and gives the logits of a float model with the same rounded weights
   saved           `from_pretrained` and `load_quantized` read back what `save_pretrained` wrote
   while loading   `from_pretrained(quantization_config=...)` on the float checkpoint gives the same
-  unregistered    a transformers that does not know our quantizer refuses the saved folder
+  unregistered    a transformers that does not know our quantizer refuses the folder, even if told to ignore sizes
 """
 
 import argparse
@@ -13,6 +13,8 @@ import json
 import tempfile
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,6 +22,7 @@ from unittest import mock
 import torch
 import transformers
 from small_models import NotSmall, auto_class, build, families, inputs
+from transformers.integrations.moe import ExpertsInterface
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 import tir_kernels as tk
@@ -68,6 +71,20 @@ def compare_with_float(stage: str, model: Any, plain: Any) -> None:
     compare(stage, model, logits(plain), ROUNDING)
 
 
+@contextmanager
+def unregistered() -> Iterator[None]:
+    """transformers as it is in a process that has never imported our quantizer."""
+    quantizers, implementations = AUTO_QUANTIZATION_CONFIG_MAPPING, ExpertsInterface._global_mapping
+    unguarded = staticmethod(transformers.PreTrainedModel._finalize_model_loading.__wrapped__)
+    with (
+        mock.patch.dict(quantizers),
+        mock.patch.dict(implementations),
+        mock.patch.object(transformers.PreTrainedModel, "_finalize_model_loading", unguarded),
+    ):
+        del quantizers["tir_kernels"], implementations["tir_kernels"]
+        yield
+
+
 @torch.no_grad()
 def check(family: str, folder: Path) -> int:
     """The number of layers that were quantized. Raises `NotSmall`, or whatever went wrong."""
@@ -102,12 +119,13 @@ def check(family: str, folder: Path) -> int:
     direct.save_pretrained(folder / "direct")
     compare("while loading, then saved", load("direct"), logits(direct))
 
-    with mock.patch.dict(AUTO_QUANTIZATION_CONFIG_MAPPING):
-        del AUTO_QUANTIZATION_CONFIG_MAPPING["tir_kernels"]
+    with unregistered():
         try:
-            load("quantized")
-        except RuntimeError:
-            return len(layers)
+            load("quantized", ignore_mismatched_sizes=True)
+        except ValueError as error:
+            if "tir_kernels" in str(error):
+                return len(layers)
+            raise
     raise AssertionError("unregistered: the folder loaded, with random layers")
 
 

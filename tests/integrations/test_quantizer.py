@@ -91,7 +91,11 @@ def test_an_automatic_device_map_counts_the_quantized_bytes(tmp_path):
 
 
 def test_a_process_that_has_not_registered_us_refuses_the_folder(tmp_path):
+    """Also if told to ignore sizes, as transformers' own error advises. A part leaves only its markers to stop it."""
     checkpoint(tmp_path / "float").save_pretrained(tmp_path / "quantized")
+    model = small("qwen2", dtype=torch.float16)
+    tk.quantize_model(model.model.layers[0], **OPTIONS)
+    model.save_pretrained(tmp_path / "part")
     program = f"""
 import sys
 from tir_kernels import *
@@ -99,13 +103,17 @@ assert "transformers" not in sys.modules
 from transformers import AutoModel, AutoModelForCausalLM
 for auto in (AutoModel, AutoModelForCausalLM):
     try:
-        auto.from_pretrained({str(tmp_path / "quantized")!r})
+        auto.from_pretrained({str(tmp_path / "quantized")!r}, ignore_mismatched_sizes=True)
+    except ValueError as error:
+        print("refused" if "tir_kernels" in str(error) else error)
+    try:
+        auto.from_pretrained({str(tmp_path / "part")!r})
     except RuntimeError:
         print("refused")
 register_transformers()
 assert isinstance(AutoModel.from_pretrained({str(tmp_path / "quantized")!r}).layers[0].mlp.up_proj, QuantLinear)
 """
-    assert python("-c", program).count("refused") == 2
+    assert python("-c", program).count("refused") == 4
 
 
 def test_a_saved_model_takes_a_new_head(tmp_path):
@@ -130,14 +138,31 @@ def test_a_quantized_head_that_was_tied_comes_back_quantized(tmp_path):
 
 
 @pytest.mark.parametrize("part", ["model", "model.layers.0", "model.layers.0.mlp"])
-def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_path, monkeypatch, part):
+def test_a_model_of_which_only_a_part_was_given_to_quantize_model_saves_too(tmp_path, part):
     model = small("qwen2", dtype=torch.float16)
     tk.quantize_model(model.get_submodule(part), **OPTIONS)
     model.save_pretrained(tmp_path)
     assert_same_state(tk.load_quantized(tmp_path).get_submodule(part), model.get_submodule(part))
-    monkeypatch.delitem(transformers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "tir_kernels")
-    with pytest.raises(RuntimeError, match="mismatched"):
-        AUTO.from_pretrained(tmp_path)
+    assert_same_state(load(tmp_path).get_submodule(part), model.get_submodule(part))
+
+
+@pytest.mark.parametrize("ignore_mismatched_sizes", [False, True])
+def test_a_folder_whose_config_does_not_name_us_never_gives_random_layers(tmp_path, ignore_mismatched_sizes):
+    model = small("qwen2", dtype=torch.float16)
+    tk.quantize_model(model.model.layers[0].mlp, **OPTIONS)
+    model.save_pretrained(tmp_path)
+    for folder in (tmp_path, RELEASED / "gpt_neox"):
+        with pytest.raises(ValueError, match=r"such as \w+\.layers\.0\..* tk\.load_quantized"):
+            AUTO.from_pretrained(folder, ignore_mismatched_sizes=ignore_mismatched_sizes)
+
+
+def test_experts_that_were_spared_keep_their_implementation_through_saving(tmp_path):
+    small("gpt_oss", dtype=torch.float16).save_pretrained(tmp_path / "float")
+    model = AUTO.from_pretrained(tmp_path / "float")
+    with pytest.warns(UserWarning, match="left in 16 bits"):
+        tk.quantize_model(model, skip=["lm_head", "experts"]).save_pretrained(tmp_path / "quantized")
+    loaded = AUTO.from_pretrained(tmp_path / "quantized")
+    assert loaded.config._experts_implementation == model.config._experts_implementation != "tir_kernels"
 
 
 def test_a_layer_under_two_names_saves_and_loads(tmp_path):

@@ -55,11 +55,9 @@ def quantize_model(
     quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, format=format, skip=skip)
     classes = {base for module in model.modules() for base in type(module).__mro__}
     if any(kind.__module__.startswith(("transformers.models.", "transformers.modeling_utils")) for kind in classes):
-        from tir_kernels.integrations.transformers.experts import switch_quantized_experts
         from tir_kernels.integrations.transformers.quantizer import adopt
         from tir_kernels.integrations.transformers.saving import mark_if_a_part
 
-        switch_quantized_experts(model)
         adopt(model, QuantizationConfig(bits, group_size, symmetric, skip, format=format))
         mark_if_a_part(model)
     return model

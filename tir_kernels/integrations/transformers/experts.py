@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, activations
+from transformers import activations
 from transformers.integrations import moe as interface
 
 from tir_kernels.integrations.transformers import NAME
@@ -35,7 +35,6 @@ DEFAULT_FLAGS = {
     for name, default in (interface.use_experts_implementation.__kwdefaults__ or {}).items()
     if isinstance(default, bool) and name not in FLAGS
 }
-SAVED_CHOICE = "experts_implementation"  # the key by which config.json names one
 
 _traceable: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -159,18 +158,12 @@ def in_steps(module: Any, x: Tensor, ids: Tensor, weights: Tensor, first: Projec
 
 
 def switch_quantized_experts(model: nn.Module) -> None:
-    """Any other implementation would dequantize all experts at every call.
-
-    The choice is saved with the config too. So a transformers that does not know us refuses the folder, where it would
-    pass over the codes and draw random experts.
-    """
+    """Any other implementation would dequantize all experts at every call."""
     module: Any
     for module in model.modules():
         if any(isinstance(child, QuantStack) for child in module.children()):
-            module.config._experts_implementation_internal = vars(module.config)[SAVED_CHOICE] = NAME
+            module.config._experts_implementation_internal = NAME
             module._tir_kernels_forward = experts_forward  # unpickling this imports this file, which registers it
-        elif isinstance(module, PreTrainedModel) and any(isinstance(x, QuantStack) for x in module.modules()):
-            vars(module.config)[SAVED_CHOICE] = NAME  # on loading, an outer config overrules those inside it
 
 
 interface.ExpertsInterface.register(NAME, experts_forward)

@@ -17,7 +17,6 @@ from transformers.quantizers import AutoQuantizationConfig
 
 from tir_kernels.integrations.transformers import NAME
 from tir_kernels.integrations.transformers.config import QuantizationConfig
-from tir_kernels.integrations.transformers.experts import switch_quantized_experts
 from tir_kernels.integrations.transformers.families import has_its_own_attention
 from tir_kernels.integrations.transformers.files import Tensors, folder_of, read_json
 from tir_kernels.integrations.transformers.quantizer import adopt
@@ -75,12 +74,11 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
         ignore_mismatched_sizes=True,  # refused below, by name
     )
     check_report(folder, report)
-    model.is_quantized = False  # as after `quantize_model`: see `adopt`
+    model.is_quantized = False  # as after `quantize_model`: see `give_quantizers`
     replace_layers(folder, model, stand_ins, dtype)
     for stack in stacks:
         path, _, name = stack.name.rpartition(".")
         experts.install(model.get_submodule(path), name, QuantizedWeight(stack.weight._packed, dtype))
-    switch_quantized_experts(model)
     adopt(model, options_of(first))
     if model.can_generate() and (generation := folder / "generation_config.json").is_file():
         model.generation_config = transformers.GenerationConfig.from_dict(read_json(generation))

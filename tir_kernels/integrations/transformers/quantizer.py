@@ -19,7 +19,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tir_kernels.integrations.transformers import NAME, config, saving
-from tir_kernels.integrations.transformers.experts import SAVED_CHOICE, switch_quantized_experts
+from tir_kernels.integrations.transformers.experts import switch_quantized_experts
+from tir_kernels.integrations.transformers.guards import SAVED_CHOICE, name_us_in_configs, refuse_unread_layers
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts, quantize
 from tir_kernels.quantization.checks import Options
 from tir_kernels.quantization.holder import Holder
@@ -205,6 +206,7 @@ class Quantizer(HfQuantizer):
         for (module, name), weight in self.arrived_stacks.items():
             install_stack(module, name, weight)
         switch_quantized_experts(model)
+        name_us_in_configs(model)
         for name, parameter in model.named_parameters():
             # Of a quantized checkpoint, transformers 5.17 casts no tensor that it renamed.
             if parameter.dtype != self.dtypes.get(name, parameter.dtype):
@@ -306,14 +308,21 @@ def mark_for_peft(model: Any) -> None:
 
 
 def adopt(module: nn.Module, options: Any) -> None:
-    """Makes each outermost transformers model in `module`, quantized after loading, save as any quantized model does.
+    """Makes a module that was quantized after loading run and save as one that was quantized while loading."""
+    switch_quantized_experts(module)
+    name_us_in_configs(module)
+    give_quantizers(module, options)
+
+
+def give_quantizers(module: nn.Module, options: Any) -> None:
+    """To each outermost transformers model in `module`.
 
     It does not become `is_quantized`, for which transformers refuses `half()`, and training without an adapter.
     """
     model: Any = module
     if not isinstance(module, PreTrainedModel):
         for child in module.children():
-            adopt(child, options)
+            give_quantizers(child, options)
     elif any(isinstance(x, Holder) for x in model.modules()) and getattr(model, "hf_quantizer", None) is None:
         model.config.quantization_config = options
         model.quantization_method = NAME
@@ -322,3 +331,6 @@ def adopt(module: nn.Module, options: Any) -> None:
                 part.config._is_quantized = True
         model.hf_quantizer = Quantizer(options)
         mark_for_peft(model)
+
+
+refuse_unread_layers()
