@@ -1,4 +1,4 @@
-"""Checkpoints in FP8, MXFP4 and NF4: written here, and by their own libraries where those are installed."""
+"""Checkpoints in FP8, MXFP4 and NF4: written here, and by their own libraries, which the `dev` extra installs."""
 
 import json
 import warnings
@@ -140,7 +140,6 @@ def test_gpt_oss_runs_on_its_codes(device, tmp_path):
     assert_close_in_16_bits(logits_of(model), logits_of(using(expected, "eager")))
 
 
-@exhaustive
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("storage", [torch.uint8, BF16])
 def test_checkpoint_that_bitsandbytes_wrote(tmp_path, nested, storage):
@@ -159,8 +158,7 @@ def test_checkpoint_that_bitsandbytes_wrote(tmp_path, nested, storage):
         assert torch.equal(ours.get_submodule(name).weight.dequantize(), expected)
 
 
-@exhaustive
-@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK"])
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "W4A16", "W4A16_ASYM", "W8A16"])
 def test_checkpoint_that_compressed_tensors_wrote(tmp_path, preset):
     library = pytest.importorskip("compressed_tensors")
     model = small("llama", dtype=BF16, intermediate_size=256)
@@ -171,7 +169,7 @@ def test_checkpoint_that_compressed_tensors_wrote(tmp_path, preset):
     for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):
             layer.weight_scale.data.uniform_(0.001, 0.002)
-            zero = torch.zeros_like(layer.weight_scale)
+            zero = None if scheme.weights.symmetric else layer.weight_zero_point.data.random_(-8, 8)
             expected[name] = library.quantization.fake_quantize(layer.weight, layer.weight_scale, zero, scheme.weights)
     compressor = library.ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
@@ -182,7 +180,6 @@ def test_checkpoint_that_compressed_tensors_wrote(tmp_path, preset):
     assert all(torch.equal(ours.get_submodule(name).weight, weight) for name, weight in expected.items())
 
 
-@exhaustive
 def test_fp8_is_what_transformers_dequantizes(tmp_path):
     write(tmp_path, small("llama", dtype=BF16, intermediate_size=256), "fp8")
     tensors = {name: x for name, x in unshard(tmp_path).items() if not name.endswith("input_scale")}
