@@ -11,10 +11,12 @@ ON_FLOATS = [
     lambda on, a, b: a // b,
     lambda on, a, b: a % b,
     lambda on, a, b: (a == b) / 2 + (a != a) + 2 * ~(a < 1) + on.where(b != 0, 4, 0),
+    lambda on, a, b: on.round(a + b) + 4 * on.floor(a) + 16 * on.ceil(b),
 ]
 ON_INTEGERS = [
     lambda on, mask, n: on.where(~mask & (n != 7), n, 0),
     lambda on, mask, n: -100 // n + 100 % n,  # beyond the edges, n is 0
+    lambda on, mask, n: on.round(n) + on.floor(n) + on.ceil(n),
 ]
 
 
@@ -47,3 +49,16 @@ def test_operators_have_pytorchs_meanings(device):
     expected = torch.stack([*(f(torch, mask, n).long() for f in ON_INTEGERS), (~mask).long() - n.sign()])
     assert torch.equal(integers[: len(expected)], expected)
     assert torch.equal(flags.view(torch.uint8), values.bool().view(torch.uint8))
+
+
+@lang.kernel("x[M, N] -> y[M, N]", lang.row_tiling(*SHAPE))
+def waves(config, x, y):
+    with lang.grid(1):
+        y.store((0, 0), SHAPE, lambda i, j: lang.sin(x[i, j]) + 2 * lang.cos(x[i, j]) + lang.cos(i))
+
+
+@pytest.mark.devices("cpu", "simulator", "cuda")
+def test_sines_are_exact_at_the_large_angles_of_rotary_embeddings(device):
+    x = torch.linspace(-1e5, 1e5, 256).view(SHAPE)
+    expected = x.double().sin() + 2 * x.double().cos() + torch.arange(16).double().cos()[:, None]
+    torch.testing.assert_close(waves(x.to(device)).cpu(), expected.float(), rtol=0, atol=1e-6)

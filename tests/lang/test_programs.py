@@ -45,6 +45,14 @@ def test_editing_a_kernel_or_what_it_uses_builds_it_again_and_nothing_else_does(
     assert len(list(cold.glob("*/fill-*.so"))) == 3
 
 
+def test_info_counts_an_edited_kernels_module_as_stale(cold, tmp_path):
+    file = tmp_path / "fill.py"
+    defined(value=1.0)(torch.zeros(3))
+    for value, stale in ((1.0, 0), (2.0, 1)):
+        file.write_text(FILL.format(value=value, change=""))
+        assert f"1 modules, {stale} of them stale" in run("info", "--import", file)
+
+
 def test_digest_covers_closures_defaults_classes_and_other_modules():
     def digests(value):
         helpers = types.ModuleType("helpers")

@@ -14,7 +14,7 @@ from tir_kernels.cli.calls import BUILT_IN, FORMAT_HELP, parse_call
 from tir_kernels.cli.options import CARD_HELP, Dtype, Imports, import_kernels, parse_target, plain_errors
 from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import nvrtc
-from tir_kernels.compiler.store import compiler_digest
+from tir_kernels.compiler.store import compiler_digest, is_stale
 from tir_kernels.compiler.toolkit import BuildError, find_toolkit
 from tir_kernels.runtime import modules, records, settings
 from tir_kernels.version import __version__
@@ -42,7 +42,7 @@ def _installation() -> Iterator[tuple[str, str]]:
             yield label, f"{store.folder}: not there, or not readable"
             continue
         paths = list(store.folder.glob("*.so"))
-        stale = sum(compiler_digest() not in path.name for path in paths)
+        stale = sum(map(is_stale, paths))
         size = sum(path.stat().st_size for path in paths) / 2**20
         yield label, f"{store.folder}: {len(paths)} modules, {stale} of them stale, {size:.1f} MiB"
     for path in records.files():

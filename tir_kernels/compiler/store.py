@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tir_kernels.kinds import kind_of
+from tir_kernels.kinds import KINDS, kind_of
 from tir_kernels.specs import Config, Kernel, Spec
 
 PACKAGE = Path(__file__).parents[1]
@@ -52,6 +52,12 @@ def spec_key(kernel: Kernel) -> str:
 
 def key(kernel: Kernel) -> str:
     return f"{spec_key(kernel)}-{_hash(kernel.config)}-{code_digest(kernel.spec)}"
+
+
+def is_stale(path: Path) -> bool:
+    """Whether other code built the module. A user's kernel that is not defined here is judged by the compiler alone."""
+    kind = KINDS.get(path.name.partition("-")[0])
+    return compiler_digest() + (kind.source_digest() if kind else "") not in path.name
 
 
 def replace_file(path: Path, content: bytes) -> None:

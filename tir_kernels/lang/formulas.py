@@ -1,4 +1,4 @@
-"""Functions of single elements, for the formulas of a definition. All but the choices work in float32."""
+"""Functions of single elements, for the formulas of a definition. All but choices and roundings work in float32."""
 
 from typing import Any
 
@@ -7,7 +7,8 @@ from tvm.ir import Expr
 
 from tir_kernels.definitions.attention.rescale import LOG2_E
 from tir_kernels.definitions.epilogue import ACTIVATIONS
-from tir_kernels.lang.elements import alike, element, promoted, truth
+from tir_kernels.definitions.operations import ON_REALS
+from tir_kernels.lang.elements import alike, element, is_float, promoted, truth, widened
 
 
 def _float(x: Any) -> Expr:
@@ -44,7 +45,34 @@ def rsqrt(x: Any) -> Expr:
 
 
 def tanh(x: Any) -> Expr:
-    return tirx.call_pure_extern("float32", "tanhf", _float(x))  # TVM's own cancels near 0
+    return ON_REALS["tanh"](_float(x))  # TVM's own cancels near 0
+
+
+def sin(x: Any) -> Expr:
+    return ON_REALS["sin"](_float(x))
+
+
+def cos(x: Any) -> Expr:
+    return ON_REALS["cos"](_float(x))
+
+
+def _whole(rounding: str, x: Any) -> Expr:
+    """An integer stays as it is, since float32 would change one above 2^24."""
+    x = widened(element(x))
+    return ON_REALS[rounding](x) if is_float(x) else x
+
+
+def floor(x: Any) -> Expr:
+    return _whole("floor", x)
+
+
+def ceil(x: Any) -> Expr:
+    return _whole("ceil", x)
+
+
+def round(x: Any) -> Expr:
+    """Halves go to the even neighbour."""
+    return _whole("round", x)
 
 
 def erf(x: Any) -> Expr:
