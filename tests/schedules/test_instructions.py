@@ -8,7 +8,8 @@ from tests.hopper import is_specialized
 from tests.schedules.catalog import cards_for, chosen, is_twin, parameters
 from tests.simulator import source_of
 from tir_kernels.compiler.link import ARCHS, compile_kernel
-from tir_kernels.specs import Attention, AttentionBackward, Gemm, QuantizedMatmul
+from tir_kernels.kinds.attention import FEW_PARTS
+from tir_kernels.specs import Attention, AttentionBackward, Gemm, Kernel, Merge, QuantizedMatmul
 
 AMPERE, HOPPER = ["mma.sync", "ldmatrix", "cp.async"], ["wgmma.mma_async", "cp.async.bulk.tensor"]
 SPECS = [
@@ -37,12 +38,18 @@ def usual(kernel):
     return not is_twin(kernel) and (kernel.spec.dtype == "float16" or kernel.spec.operator.startswith("attention"))
 
 
+@pytest.mark.parametrize(("arch", "is_early"), [("sm_80", False), ("sm_90a", True)])
+def test_a_kernel_that_starts_early_takes_no_input_for_constant(arch, is_early):
+    """Such a load may be moved above the wait for the kernel that writes the input."""
+    ptx = compile_kernel(source_of(Kernel(Merge("float16"), FEW_PARTS, arch)), arch).ptx
+    assert b"ld.global" in ptx
+    assert (b"griddepcontrol.wait" in ptx, b"ld.global.nc" in ptx) == (is_early, not is_early)
+
+
 @pytest.mark.parametrize("kernel", parameters(kernels(slice(None)), filter(usual, kernels(slice(1)))))
 def test_uses_the_tensor_cores_and_spills_nothing(kernel):
     compiled, wanted = compile_kernel(source_of(kernel), kernel.arch), HOPPER if is_specialized(kernel) else AMPERE
     assert [instruction for instruction in wanted if instruction.encode() not in compiled.ptx] == []
-    # A kernel that starts early must not take its inputs for constant: such a load may be moved above the wait.
-    assert not (b"griddepcontrol.wait" in compiled.ptx and b"ld.global.nc" in compiled.ptx)
 
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", compiled.log).groups())
     if 0 < stores <= 56 and kernel.spec in SPILLING and not is_specialized(kernel):

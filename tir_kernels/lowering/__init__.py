@@ -74,6 +74,7 @@ def passes() -> tuple[tvm.transform.Pass, object, object]:
         tirx.transform.ConvertSSA(),
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.SplitHostDevice(),
+        tirx.transform.Apply(launch.without_restrict),
         tirx.transform.MakePackedAPI(),
         tirx.transform.BF16StorageLegalize(),
     ]

@@ -15,6 +15,8 @@ from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, is_call, mark, rebuilt, sequence, statements, substitute, unsigned, when
 from tir_kernels.lowering.tiles import TileOrder
 
+LAUNCH_PARAMETERS, EARLY_START = "tirx.kernel_launch_params", "tirx.use_programtic_dependent_launch"  # TVM's spelling
+
 Digit = tuple[int, int]  # (stride, extent): thread // stride % extent
 
 
@@ -100,14 +102,17 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
 
 
 def started_early(func: PrimFunc) -> PrimFunc:
-    """Programmatic dependent launch: the grid starts while the kernel that writes its inputs may still be running.
+    """Programmatic dependent launch: the grid starts while the kernel that writes its inputs may still be running."""
+    return func.with_attr(LAUNCH_PARAMETERS, [EARLY_START])
 
-    Its pointers therefore lose `__restrict__`. With that, NVRTC takes an input for constant while the grid runs, reads
-    it by `ld.global.nc`, and may move the read above `griddepcontrol.wait`. A plain load cannot pass that
-    instruction, whose asm clobbers memory.
+
+def without_restrict(func: PrimFunc) -> PrimFunc:
+    """A kernel that starts early loses `__restrict__`, which TVM gives to every kernel as it splits it from the host.
+
+    With that, NVRTC takes an input for constant while the grid runs, reads it by `ld.global.nc`, and may move the read
+    above `griddepcontrol.wait`. A plain load cannot pass that instruction, whose asm clobbers memory.
     """
-    func = func.without_attr("tirx.noalias")
-    return func.with_attr("tirx.kernel_launch_params", ["tirx.use_programtic_dependent_launch"])
+    return func.without_attr("tirx.noalias") if EARLY_START in func.attrs.get(LAUNCH_PARAMETERS, ()) else func
 
 
 def skipping_empty_tiles(program: Stmt) -> Stmt:
