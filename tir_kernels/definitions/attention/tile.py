@@ -57,9 +57,10 @@ class Tile:
         top, bottom = self.position(0), self.position(self.queries.count - 1)
         right = self.left + self.cols - 1
         L, hides_queries = self.band.entry.L, padding_too and self.by_key
-        conditions = [bottom + low <= self.left, right <= top + high, right < S]
-        conditions += [bottom < L] * hides_queries + [self.is_full] * (visible is not None)
-        whole = T.likely(tirx.all(*conditions))
+        conditions = [] if self.band.is_open else [bottom + low <= self.left, right <= top + high]
+        whole = T.likely(tirx.all(*conditions, right < S, *[bottom < L] * hides_queries))
+        if visible is not None:
+            scores = self.masked(scores, visible)
 
         def logit(i: Expr, j: Expr) -> Expr:
             """Each row of the tile sees a range of columns. Unsigned, one comparison tests both of its ends."""
@@ -74,11 +75,19 @@ class Tile:
             seen = T.uint32(column - begin) < T.uint32(T.max(end, begin) - begin)
             if self.band.is_open:
                 seen = tirx.all(j < S - self.left, *[i < L - top] * hides_queries)
-            if visible is not None:
-                seen = T.And(seen, T.if_then_else(whole, True, visible(i, j)))
             return tirx.Select(T.Or(whole, seen), scores(i, j), f32("-inf"))
 
         return self.compute("logits", logit)
+
+    def masked(self, scores: Formula, visible: Formula) -> Formula:
+        """A block of its own: many tiles need the mask and few the band, whose tests would take the mask's registers."""
+
+        def score(i: Expr, j: Expr) -> Expr:
+            is_seen = T.if_then_else(T.likely(self.is_full), True, visible(i, j))
+            return tirx.Select(is_seen, scores(i, j), f32("-inf"))
+
+        masked = self.compute("masked", score)
+        return lambda i, j: masked[i, j]
 
 
 class Change:
