@@ -33,6 +33,7 @@ TINY_PREFILL, SMALL_PREFILL, LARGE_PREFILL, LARGEST_PREFILL = (f"prefill, {rows}
 # products, and a third warpgroup has a product to run while two take them. A fourth leaves registers for only 64 keys.
 SCORE_TIME = {128: 1.28, 192: 1.0, 256: 1.08}
 DECODE = {rows: f"decode, {rows} rows" for rows in (16, 32, 64)}
+PARTS_IN_A_STEP = 16  # the most that the merge reads at once
 MOST_RESIDENT = 4  # decoding blocks on a multiprocessor: so many keep enough loads under way to fill the memory's pipe
 
 
@@ -147,7 +148,8 @@ def division(spec: Attention, config: AttentionConfig, sizes: Sizes, card: Card)
     B, H, Hkv, L, S = sizes
     resident = min(max((card.shared_bytes + RESERVED) // (config.shared_bytes(spec) + RESERVED), 1), MOST_RESIDENT)
     at_once = max(resident * card.multiprocessors // (Hkv * cover(L * (H // Hkv), config.rows)), 1)
-    most = cover(S, SHORTEST_PART)
+    # Shorter parts are worth their while where the card would idle, as long as the merge reads them all in one step.
+    most = max(cover(S, SHORTEST_PART), min(cover(S, SHORTEST_PART // 2), PARTS_IN_A_STEP))
     even_parts = max(min(at_once // B, most), 1)
     # Dividing on the device takes a launch, which is wasted where even a full sequence's parts would be short.
     can_gain = spec.layout != "dense" and B > 1 and cover(S, even_parts) > 2 * SHORTEST_PART
@@ -214,16 +216,6 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
         return block_sparse.companions(spec)
     divide = [DivideKeys("float32", spec.has_packed_queries, spec.layout == "varlen")] if spec.layout != "dense" else []
     return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec)]
-
-
-def is_seldom(spec: Attention, kernel: Kernel) -> bool:
-    """A server's caches soon hold a large batch. A plain `generate` seldom does."""
-    return block_sparse.is_seldom(spec, kernel) or (spec.layout == "dense" and merges_large_batch(kernel))
-
-
-def merges_large_batch(kernel: Kernel) -> bool:
-    spec = kernel.spec
-    return isinstance(spec, Merge) and spec.part_dtype != spec.dtype and kernel.config == FEW_PARTS
 
 
 def successors(spec: AttentionFeatures) -> list[Spec]:
@@ -295,14 +287,18 @@ def obstacle(spec: AttentionFeatures, sizes: Sizes) -> str | None:
 
 
 def merge_configs(spec: Merge, card: Card) -> dict[str, RowsConfig]:
-    """Split keys can give many float32 parts of few rows. `merge_attention` gives few parts."""
-    many_parts = {"few rows": RowsConfig(1, 128, parts=16)} if spec.part_dtype != spec.dtype else {}
-    return {"many rows": FEW_PARTS} | many_parts
+    """Split keys give float32 parts, and the more of them the fewer the rows. `merge_attention` gives few parts.
+
+    A thread works out the weights of all the parts that it reads at once, whether they are there or not.
+    """
+    if spec.part_dtype == spec.dtype:
+        return {"many rows": FEW_PARTS}
+    return {"many rows": RowsConfig(2, 64, parts=8), "few rows": RowsConfig(1, 128, parts=PARTS_IN_A_STEP)}
 
 
 def merge_regime(spec: Merge, sizes: Sizes, card: Card) -> str:
-    """The one size is the elements of the result. With a thread for each, they should all be under way at once."""
-    return "few rows" if sum(sizes) <= 1024 * card.multiprocessors else "many rows"
+    """The one size is the elements of the result. Few give no multiprocessor more than one thread block."""
+    return "few rows" if sum(sizes) <= 128 * card.multiprocessors else "many rows"
 
 
 FEW_PARTS = RowsConfig(4, 128, parts=4)
@@ -348,7 +344,7 @@ register(
             "tir_kernels.schedules.sm90.attention:schedule", programmable(hopper_configs), hopper_regime, WGMMA_SPACE
         ),
         companions=companions,
-        is_seldom=is_seldom,
+        is_seldom=block_sparse.is_seldom,
         successors=successors,
         common=common,
         built_by_default=True,
@@ -361,8 +357,7 @@ register(
         "tir_kernels.definitions.attention.merge:merge",
         cpu=Backend(CPU_SCHEDULE, fixed(FEW_PARTS)),
         sm_80=Backend(IN_ROWS, merge_configs, merge_regime),
-        is_seldom=lambda spec, kernel: merges_large_batch(kernel),
         common=lambda dtype, head_dims, arch: [Merge(dtype, dtype)],
     )
 )
-register(helper(DivideKeys, "tir_kernels.definitions.attention.split:divide_keys", IN_ROWS, RowsConfig(1, 128)))
+register(helper(DivideKeys, "tir_kernels.definitions.attention.split:divide_keys", IN_ROWS, RowsConfig(1, 32, warps=1)))

@@ -80,7 +80,7 @@ class Tile:
         return self.compute("logits", logit)
 
     def masked(self, scores: Formula, visible: Formula) -> Formula:
-        """A block of its own: many tiles need the mask and few the band, whose tests would take the mask's registers."""
+        """A block of its own: few masked tiles need the band, whose tests would take the mask's registers."""
 
         def score(i: Expr, j: Expr) -> Expr:
             is_seen = T.if_then_else(T.likely(self.is_full), True, visible(i, j))
