@@ -74,9 +74,15 @@ def mma_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     if spec == aligned(spec):
         tiles[SKINNY] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.4)
         tiles["128 x 256"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
+    if spec == aligned(spec) and is_float32 and not spec.tf32:  # three passes of a whole line would spill registers
+        tiles["128 x 256"] = Tile(GemmConfig(128, 256, line // 2, 2, 4, stages=4), 71)
     if spec == aligned(spec) and not is_float32:
         tiles["32 x 64"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.4)
         tiles["64 x 64"] = fit(GemmConfig(64, 64, line, 1, 2, slices=2, stages=4), 13.5)
+        # With one warp for each tensor core, nothing hides a step's barrier, so steps of two lines are faster.
+        tiles["medium"] = Tile(first_fit(spec, card, GemmConfig(64, 128, 2 * line, 2, 2), tiles["medium"].config), 20.5)
+        if not (spec.a_transposed or spec.b_transposed):  # which would spill. It serves as `odd_wgmma_tiles` do.
+            tiles["192 x 192"] = Tile(GemmConfig(192, 192, line, 2, 4), 85)
     return {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
 
 
@@ -84,10 +90,26 @@ def mma_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
     return soonest(mma_tiles(spec, card), sizes, card, straddles(spec, sizes))
 
 
+def odd_wgmma_tiles(spec: Gemm) -> dict[str, Tile]:
+    """For sizes at which the usual tiles leave a last wave nearly empty, as they do just above a power of two.
+
+    Their times are 3% more than measured, so that they are taken only for a clear gain: under the card's power limit a
+    wave that is partly empty runs at a higher clock. A transposed B loads fast only in whole panels of 64 columns.
+    """
+    if spec.dtype == "float32":
+        return {}
+    if spec.b_transposed:
+        return {"192 x 192": Tile(wgmma(192, 192, 64, warp_rows=12, stages=4, cluster=2), wave=42)}
+    return {
+        "192 x 176": Tile(wgmma(192, 176, 64, warp_rows=12, stages=4, cluster=2), wave=39.3),
+        "128 x 224": Tile(wgmma(128, 224, 64, warp_rows=8, stages=4, cluster=2), wave=33.2),
+    }
+
+
 def hopper_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     if spec.dtype == "float32" or spec != aligned(spec):
         return {}
-    return WGMMA_TILES | {name: mma_tiles(spec, card)[name] for name in (SKINNY, SPLIT_K)}
+    return WGMMA_TILES | odd_wgmma_tiles(spec) | {name: mma_tiles(spec, card)[name] for name in (SKINNY, SPLIT_K)}
 
 
 def hopper_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:

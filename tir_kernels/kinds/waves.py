@@ -15,7 +15,7 @@ SHORTEST_PART = 512  # the least of K that is worth a thread block of its own
 SUMMING_MICROSECONDS = 2.5  # microseconds, for the kernel that adds a split product's parts
 # Rows that start in the middle of one of L2's sectors load slowly enough to bound a wave's time. These are the
 # microseconds, at TIMED_K, for each row that a multiprocessor loads.
-STRADDLING_BY_CP_ASYNC, STRADDLING_BY_TMA = 0.21, 0.17
+STRADDLING_BY_CP_ASYNC, STRADDLING_BY_TMA = 0.21, 0.145
 
 
 class Tile(NamedTuple):
