@@ -88,6 +88,29 @@ def test_empty_blocks_are_not_read_and_full_ones_skip_the_mask(device):
     torch.testing.assert_close(tk.flex_attention(q, k, v, scoring(*captured), mask), expected, rtol=0, atol=2e-3)
 
 
+@native
+@pytest.mark.parametrize("compute_q_blocks", [False, True])
+def test_rows_that_list_only_their_best_blocks_have_gradients(device, compute_q_blocks):
+    """`kv_indices` is narrower than the keys' blocks, so PyTorch makes too few lists by keys, if any."""
+    mask_mod = masking(documents(device, 1, 2, 384, 1000), prefix=384)
+    for best in ([[2, 0], [1, 0]], [[1, 2], [2, 1]]):  # the second call is replayed
+        counts, indices = (torch.tensor([[x]], dtype=torch.int32, device=device) for x in ([2, 1], best))
+        mask = pytorch.BlockMask.from_kv_blocks(
+            counts, indices, counts * 0, indices, 128, mask_mod, (200, 384), compute_q_blocks
+        )
+        dense = torch.tensor([[n in row for n in range(3)] for row in (best[0], best[1][:1])], device=device)
+        shown = lambda b, h, i, j, dense=dense: dense[i // 128, j // 128]  # noqa: E731
+        assert_flex(qkv(device, 200, 384), scoring, learnt(device), mask, shown)
+
+
+@native
+def test_create_block_mask_takes_pytorchs_options(device):
+    mask_mod, usual = (mask := document_mask(device, 300, 420, prefix=130)).mask_mod, mask.to_dense()
+    mask = tk.create_block_mask(mask_mod, 1, 2, 300, 420, device, _compile=True, separate_full_blocks=False)
+    assert mask.full_kv_indices is mask.full_q_indices is None and torch.equal(mask.to_dense(), usual)
+    assert_flex(qkv(device, 300, 420), scoring, learnt(device), mask)
+
+
 @not_sm_80
 def test_one_row_past_a_block(device):
     mask = document_mask(

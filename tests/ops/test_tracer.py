@@ -26,6 +26,8 @@ GATES = {
         gate.div(up.abs() + 1, rounding_mode="floor") + gate.long() // torch.full_like(up, -2).long()
     ),
     "no_grad": lambda gate, up: gate * torch.no_grad()(torch.mul)(gate, up),
+    "extremes": lambda gate, up: torch.fmax(gate, up.log()).detach() + gate.fmin(up) + torch.signbit(-gate) * up,
+    "distance": lambda gate, up: torch.hypot(gate * 1e30, up * 1e30 + 1e29) / 1e30,
     "one input": lambda gate, up: gate.tanh().exp(),
 }
 
@@ -82,7 +84,10 @@ def test_other_values_give_the_same_text_from_a_closure_or_an_attribute():
         (lambda x, n: x + torch.ones(3), r"shape \[3\]"),
         (lambda x, n: x + torch.ones(3, 4)[n], r"shape \[4\]"),
         (lambda x, n: x + torch.ones(3)[x], "by a float32"),
-        (lambda x, n: x + torch.ones(3, 4)[:, n], "slice the tensor first"),
+        (lambda x, n: x + torch.ones(3, 4)[n, [1, 2]], "one integer or a slice"),
+        (lambda x, n: x + torch.ones(9)[n:][0], "needs a Python number"),
+        (lambda x, n: x[None], "indexes a value"),
+        (lambda x, n: F.embedding(n, torch.ones(3, 1), padding_idx=0), "padding_idx"),
         (lambda x, n: x if torch.ones(3, 1)[n] else -x, "a Python `if`"),
         (lambda x, n: torch.stack([x, x]), "a list of values"),
         (lambda x, n: x.view(torch.int32), "view"),
@@ -106,6 +111,37 @@ def test_a_row_of_a_table_unpacks():
     table, n = torch.randn(5, 3), torch.arange(5)
     text, captures = traced(lambda n: sum(table[n]) / len(table[n]), ("int64",))
     torch.testing.assert_close(evaluate(parse(text), [n], captures.tensors, captures.numbers), [table.mean(1)])
+
+
+CUBE, EMBEDDING = torch.randn(5, 6, 7), torch.nn.Embedding(5, 3)
+
+
+def aliased(x, n):
+    distance = same = n - 2
+    distance //= 2
+    return x + same
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, n: CUBE[:, n, 2:][n, 1] + CUBE[n, :, :][1][n] + CUBE[1::2, ..., n][1, n],
+        lambda x, n: CUBE[n][..., n][-1] + CUBE[n, None, n, ..., n] + CUBE[n, :1, n + 1] * CUBE[..., 0, 0, n],
+        lambda x, n: EMBEDDING(n)[n % 3] + CUBE.double().type_as(x)[n, n, 0] + CUBE.to(n)[0, n, n],
+        aliased,
+    ],
+    ids=["slices", "new dimensions", "whole tables", "in place"],
+)
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_tensors_behave_as_in_pytorch(formula, is_compiled):
+    def run(x):
+        text, captures = traced(formula, ("float32", "int64"))
+        return x + 1, text, captures.tensors, captures.numbers
+
+    x, n = torch.randn(5), torch.arange(5)
+    torch.compiler.reset()
+    _, text, *captured = (torch.compile(run, fullgraph=True, backend="eager") if is_compiled else run)(x)
+    torch.testing.assert_close(evaluate(parse(text), (x, n), *captured), [torch.vmap(formula)(x, n).flatten()])
 
 
 def test_only_a_division_that_decides_a_jump_goes_without_its_inverse():

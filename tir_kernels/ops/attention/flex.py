@@ -9,17 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops import checks
 from tir_kernels.ops.attention import flex_operators
 from tir_kernels.ops.attention.entries import NAMES
 from tir_kernels.ops.attention.flex_operators import LISTS, MOST_CAPTURED
 from tir_kernels.ops.attention.options import check_heads, inputs, positive_scale
+from tir_kernels.ops.library import needs_gradient
 from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.shortcuts import step
 from tir_kernels.ops.tracer import Captures, trace
 from tir_kernels.specs.attention import BLOCK_UNITS
 
 INPUTS = ("float32", "int64", "int64", "int64", "int64")  # the score, then the batch, head, query and key
+SIDE = len(LISTS) // 2  # so many lists are by blocks of queries, and as many more by blocks of keys
 NO_LISTS = (None,) * len(LISTS)
 WHOLE = 2**30  # the size of block with which PyTorch says that there is no mask, whatever the lengths
 
@@ -110,6 +113,8 @@ def checked_flex_attention(
     lists, captured = tensors[: len(LISTS)], padded(tensors[len(LISTS) :])
     if block:
         lists = tuple(checked_lists(lists, block, lengths, query, key))
+        if lists[SIDE] is None and needs_gradient(query, key, value, *captured):
+            lists = (*lists[:SIDE], *lists_by_keys(lists[:SIDE], block, query, key))
     query, scale = positive_scale(query, scale)
     scalars = score_mod, mask_mod, list(numbers), list(block), scale, wants_peaks
     return flex_operators.flex_attention(query, key, value, *captured, *lists, *scalars)
@@ -118,26 +123,49 @@ def checked_flex_attention(
 def checked_lists(
     lists: Sequence[Any], block: Sequence[int], lengths: Sequence[int], query: Tensor, key: Tensor
 ) -> list[Tensor | None]:
-    """In int32, with dimensions for the batch and the heads."""
+    """In int32, with dimensions for the batch and the heads.
+
+    Lists by keys that are too short are dropped. `BlockMask.from_kv_blocks` takes the width of `kv_indices` for the
+    number of blocks of keys, which it is not where each row lists only its best few.
+    """
     sizes = query.shape[2], key.shape[2]
     if any(size <= 0 or size % BLOCK_UNITS[0] for size in block):
         raise ValueError(f"block_mask has BLOCK_SIZE {tuple(block)}; both must be multiples of {BLOCK_UNITS[0]}")
     if tuple(lengths) != sizes and tuple(block) != (WHOLE, WHOLE):
         raise ValueError(f"block_mask was made for lengths {tuple(lengths)}; it must be made for {sizes}")
+    lines = [cover(size, height) for size, height in zip(sizes, block, strict=True)]
+    if isinstance(counts := lists[SIDE], Tensor) and counts.ndim and counts.shape[-1] < lines[1]:
+        lists = (*lists[:SIDE], *NO_LISTS[SIDE:])
     result: list[Tensor | None] = []
     for n, (name, x) in enumerate(zip(LISTS, lists, strict=True)):
         if x is not None:
-            side, rank, name = n // 4, 3 + n % 2, f"block_mask.{name}"
+            side, rank, name = n // SIDE, 3 + n % 2, f"block_mask.{name}"
             checks.tensor(name, x, (torch.int32, torch.int64), query)
             if x.dtype != torch.int32 or x.ndim < rank:
                 x = step(lambda x, rank: x.to(torch.int32)[(None,) * (rank - x.ndim)], x, rank)
-            lines = (sizes[side] + block[side] - 1) // block[side]
             fits = x.ndim == rank and all(x.shape[axis] == 1 or x.shape[axis] >= query.shape[axis] for axis in (0, 1))
-            fits = fits and x.shape[2] >= lines and (x.shape[-1] > 0 or 0 in sizes)
-            fits = fits and (n % 4 == 0 or x.shape[:3] == result[4 * side].shape)  # type: ignore[union-attr]
-            checks.shape(name, x, fits, f"start with [1 or {query.shape[0]}, 1 or {query.shape[1]}, {lines}]")
+            fits = fits and x.shape[2] >= lines[side] and (x.shape[-1] > 0 or 0 in sizes)
+            fits = fits and (n % SIDE == 0 or x.shape[:3] == result[SIDE * side].shape)  # type: ignore[union-attr]
+            checks.shape(name, x, fits, f"start with [1 or {query.shape[0]}, 1 or {query.shape[1]}, {lines[side]}]")
         result.append(x)
     return result
+
+
+def lists_by_keys(by_queries: Sequence[Any], block: Sequence[int], query: Tensor, key: Tensor) -> list[Tensor | None]:
+    """The backward pass needs them, and a block mask need not have them."""
+    lines = cover(query.shape[2], block[0]), cover(key.shape[2], block[1])
+    result: list[Tensor | None] = []
+    for counts, indices in (by_queries[:2], by_queries[2:]):  # of the partial blocks, and of the full ones
+        result += (None, None) if counts is None else step(transposed, counts, indices, *lines)
+    return result
+
+
+def transposed(counts: Tensor, indices: Tensor, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    """A row's entries past its count may hold anything, so they go to a spare column."""
+    is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    targets = torch.where(is_listed & (indices >= 0) & (indices < columns), indices, columns).long()
+    present = counts.new_zeros((*counts.shape, columns + 1)).scatter(-1, targets, 1)
+    return listed(present[:, :, :rows, :columns].mT)
 
 
 def create_block_mask(
@@ -148,10 +176,13 @@ def create_block_mask(
     KV_LEN: int,
     device: torch.device | str | int | None = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+    separate_full_blocks: bool = True,
 ) -> Any:
     """PyTorch's BlockMask for mask_mod(b, h, q_idx, kv_idx), made by one kernel that keeps nothing for each score.
 
     B or H may be None if the mask is the same along it. The device is by default the current GPU, or else the CPU.
+    _compile: ignored. separate_full_blocks: if false, full blocks are listed as partial ones.
     """
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -167,7 +198,9 @@ def create_block_mask(
     text = trace_mask(mask_mod, captures)
     captured = padded([x.detach() for x in captures.tensors])
     kinds = flex_operators.classify_blocks(like, *captured, text, captures.numbers, sizes, block)
-    lists = [part for x in (*kinds, *(x.mT for x in kinds)) for part in listed(x)]
+    partial, full = kinds if separate_full_blocks else (kinds[0] | kinds[1], None)
+    sides = partial, full, partial.mT, None if full is None else full.mT
+    lists = [part for x in sides for part in ((None, None) if x is None else listed(x))]
     named: dict[str, Any] = dict(zip(LISTS, lists, strict=True))
     return BlockMask(seq_lengths=(sizes[2], sizes[3]), BLOCK_SIZE=tuple(block), mask_mod=mask_mod, **named)
 

@@ -73,6 +73,13 @@ def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, (x * beta).clamp_max(threshold).exp().log1p() / beta)
 
 
+def hypot(a: Tensor, b: Tensor) -> Tensor:
+    """In units of the larger, whose square could overflow. The result does not depend on the unit."""
+    larger = torch.maximum(a.abs(), b.abs()).detach()
+    unit = torch.where((larger > 0) & (larger < math.inf), larger, 1)
+    return unit * ((a / unit) ** 2 + (b / unit) ** 2).sqrt()
+
+
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":  # as a sigmoid, since 1 + tanh cancels where x is negative
         return x * torch.sigmoid((x + x * x * x * 0.044715) * math.sqrt(8 / math.pi))
@@ -91,6 +98,10 @@ REWRITTEN: dict[str, Callable[..., Tensor]] = {
     "softplus": softplus,
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "sgn": torch.sign,
+    "signbit": lambda x: (x < 0) | (1 / x < 0),  # the quotient tells -0.0 from 0.0
+    "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
+    "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
+    "hypot": hypot,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
     "logical_not": lambda x: ~x.bool(),
     "logical_and": lambda a, b: a.bool() & b.bool(),

@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SETTING = "setting"  # it is part of the formula, as the slope of leaky_relu is
 OPERAND = "operand"  # it is a run-time argument
 DIVISOR, EXPONENT = "divisor", "exponent"  # so it is, but see `Captures.operand`
-INDEXING = "indexing"
+INDEXING, LOOKUP, CONVERSION = "indexing", "lookup", "conversion"  # these may take a whole captured tensor
 ROLES = {
     **dict.fromkeys(("add", "sub", "subtract", "mul", "multiply", "truediv", "true_divide", "fmod"), OPERAND),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "not_equal", "less", "greater"), OPERAND),
@@ -30,6 +30,8 @@ ROLES = {
     **dict.fromkeys(("div", "divide", "floordiv", "floor_divide", "mod", "remainder"), DIVISOR),
     "pow": EXPONENT,
     "getitem": INDEXING,
+    "embedding": LOOKUP,
+    **dict.fromkeys(("to", "type_as"), CONVERSION),
 }
 
 

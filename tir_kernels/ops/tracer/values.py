@@ -113,6 +113,12 @@ class Captures:
             if self.is_symbolic(arguments[0]):
                 raise UntraceableError("indexes a value of no dimensions")
             return Part(self, arguments[0], ())[arguments[1]]
+        if role == calls.LOOKUP:
+            return self.embedding(*arguments, **keywords)
+        if role == calls.CONVERSION:
+            if len(arguments) == 2 and not self.is_symbolic(arguments[0]):  # a table, as in `table.type_as(score)`
+                return arguments[0].to(self.device, arguments[1].dtype)
+            role = calls.SETTING
         # Only the second operand is a divisor or an exponent.
         operands = [self.operand(arguments[0], role if role == calls.SETTING else calls.OPERAND)] if arguments else []
         for x in arguments[1:]:
@@ -120,6 +126,26 @@ class Captures:
         for name, x in keywords.items():
             operands.append(self.operand(x, calls.SETTING if name == "alpha" else role))
         return self.value(calls.applied(function, tuple(keywords), *operands))
+
+    def embedding(
+        self,
+        input: Any,
+        weight: Tensor,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+    ) -> Any:
+        """`F.embedding`, whose row is yet to be indexed."""
+        if padding_idx is not None or max_norm is not None or scale_grad_by_freq or sparse:
+            raise UntraceableError("calls an embedding with an option such as padding_idx: index its weight instead")
+        return Part(self, weight, ())[input]
+
+
+def is_slicing(entry: Any) -> bool:
+    """Whether this entry of an index keeps or adds dimensions."""
+    return entry is None or entry is Ellipsis or isinstance(entry, slice)
 
 
 class Part:
@@ -129,17 +155,34 @@ class Part:
         self.captures, self.tensor, self.indices = captures, tensor, indices
 
     def __getitem__(self, index: Any) -> Any:
-        indices = self.indices
-        for each in index if isinstance(index, tuple) else (index,):
+        indices, entries = self.indices, index if isinstance(index, tuple) else (index,)
+        for each in entries:
+            if is_slicing(each):
+                return self.sliced(entries)
+        for each in entries:
             operand = self.captures.operand(each, calls.OPERAND)
             if not isinstance(operand, str):
-                raise UntraceableError(f"has {each} beside a symbolic index: slice the tensor first")
+                raise UntraceableError(f"indexes a tensor by {each}, and an index must be one integer or a slice")
             indices += (operand,)
         if len(indices) > self.tensor.ndim:
             raise UntraceableError(f"gives {len(indices)} indices to a tensor of shape {list(self.tensor.shape)}")
         if len(indices) < self.tensor.ndim:
             return Part(self.captures, self.tensor, indices)
         return self.captures.value(self.captures.read(self.tensor, indices))
+
+    def sliced(self, entries: tuple[Any, ...]) -> Any:
+        """PyTorch applies the slices, and moves the dimensions that the other entries index ahead of them."""
+        given = len(self.indices)
+        slices = [each if is_slicing(each) else slice(None) for each in entries]
+        view = self.tensor[(*[slice(None)] * given, *slices)]
+        axes, indices, axis = [], [], given
+        for each in entries:
+            if not is_slicing(each):
+                axes.append(axis)
+                indices.append(each)
+            axis += view.ndim - given - len(entries) + 1 if each is Ellipsis else 1
+        view = view.movedim(axes, list(range(given, given + len(axes))))
+        return Part(self.captures, view, self.indices)[tuple(indices)]
 
     def __len__(self) -> int:
         return self.tensor.shape[len(self.indices)]
@@ -192,6 +235,14 @@ class Value:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         return dispatch(function, args, kwargs or {})
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise UntraceableError("indexes a value of no dimensions")
+
+    def overwritten(self, result: "Value") -> "Value":
+        """`x += 1` changes a tensor under all of its names."""
+        self.text = result.text
+        return self
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -256,12 +307,18 @@ def define_operator(name: str, operands: int, has_reflection: bool = False) -> N
             setattr(owner, f"__r{name}__", lambda self, other: self.captures.call(function, (other, self), {}))
 
 
+def define_in_place(name: str) -> None:
+    function = getattr(operator, f"__{name}__")
+    setattr(Value, f"__i{name}__", lambda self, other: self.overwritten(function(self, other)))
+
+
 for _name in ("neg", "pos", "abs", "invert"):
     define_operator(_name, 1)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     define_operator(_name, 2)
 for _name in ARITHMETIC:
     define_operator(_name, 2, has_reflection=True)
+    define_in_place(_name)
 
 
 def trace(function: Callable[..., Any], name: str, inputs: Sequence[str], result: str, captures: Captures) -> str:
