@@ -127,8 +127,14 @@ def value_of(sch: Schedule, name: str) -> Expr:
 def operands(sch: Schedule, product: str | SBlockRV) -> list[TensorLoad]:
     """The elements of the left and the right operand that a product multiplies."""
     block = block_of(sch, product) if isinstance(product, str) else sch.get(product)
-    _, left, right = find(block.body.value, TensorLoad)
-    return [left, right]
+    left, right = block.body.value.b.a, block.body.value.b.b  # of sum + left * right
+    return [find(factor, TensorLoad)[0] for factor in (left, right)]
+
+
+def operand_dtypes(sch: Schedule, product: str) -> tuple[str, str]:
+    """What the operands' elements stand for. The tiles of 8-bit floats are of uint8."""
+    left, right = block_of(sch, product).annotations[blocks.OPERAND_DTYPES]
+    return str(left), str(right)
 
 
 def read_index(sch: Schedule, name: str, buffer: Buffer) -> int:

@@ -9,8 +9,8 @@ from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV, SBlockRV
 
 from tir_kernels.definitions.blocks import ADD, FOLD, RESCALE, RESCALE_TEST, ROLE, STORE
-from tir_kernels.intrinsics.ldmatrix import SHAPES, ldmatrix
-from tir_kernels.intrinsics.mma import mma
+from tir_kernels.intrinsics.ldmatrix import fragment_shape, ldmatrix
+from tir_kernels.intrinsics.mma import depth_of, mma
 from tir_kernels.intrinsics.reduce import row_reduction
 from tir_kernels.intrinsics.warp import LOCAL, SHARED
 from tir_kernels.lowering import marks
@@ -22,6 +22,7 @@ from tir_kernels.schedules.roles import (
     all_scans,
     block_of,
     copied_tile,
+    operand_dtypes,
     operands,
     read_index,
     role_of,
@@ -44,12 +45,12 @@ def tensorize(sch: Schedule, loops: Sequence[LoopRV], shape: Sequence[int], intr
 
 
 def load_fragments(sch: Schedule, block: SBlockRV, loops: Sequence[LoopRV], order: str, transposed: bool) -> LoopRV:
-    """A warp's share of a shared tile, by ldmatrix where the elements are 16 bits. `loops` follow the tile's axes."""
+    """A warp's share of a shared tile, by ldmatrix unless the elements are float32. `loops` follow the tile's axes."""
     fragment = sch.get(block).writes[0].source
     if transposed:
         sch.transform_layout(block, ("write", 0), swap_last_two(len(fragment.shape)))
-    if item_bytes(fragment) == 2:
-        shape = SHAPES[order][:: -1 if transposed else 1]
+    if item_bytes(fragment) <= 2:
+        shape = fragment_shape(str(fragment.dtype), order)[:: -1 if transposed else 1]
         return tensorize(sch, loops, shape, ldmatrix(str(fragment.dtype), order, transposed))
     if transposed:
         sch.reorder(*loops[::-1])
@@ -75,7 +76,7 @@ def multiply(
 
     With `prefetch` that happens one step early, in a pipeline.
     """
-    block = sch.get_sblock(name)
+    block, dtypes = sch.get_sblock(name), operand_dtypes(sch, name)
     *share, k = by_team(sch, block, warps)
     i, j = by_warp(sch, share, warps)
     start = sch.decompose_reduction(block, i)
@@ -85,7 +86,7 @@ def multiply(
     thin = extent(sch, j) % 16 != 0
     i, rows = sch.split(i, [None, 16])
     j, halves, cols = sch.split(j, [None, 1 if thin else 2, 8])
-    k, pairs, depth = sch.split(k, [None, 2 if thin else left.step // 16 if left else 1, 16])
+    k, pairs, depth = sch.split(k, [None, 2 if thin else left.step // 16 if left else 1, depth_of(dtypes[0])])
     # Prefetched fragments are all at hand, so the larger operand can stay in the reuse cache for a whole row.
     sch.reorder(k, *((pairs, i, j) if prefetch else (j, pairs, i)), halves, rows, cols, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
@@ -99,7 +100,7 @@ def multiply(
     if left:
         sch.compute_at(left.block, k)
     unroll(sch, k, j, pairs, i, halves)
-    sch.tensorize(rows, mma(str(a.source.dtype), one_pass))
+    sch.tensorize(rows, mma(*dtypes, one_pass))
     if prefetch:
         sch.annotate(k, marks.STEPS, 1)
         for nest in loads:

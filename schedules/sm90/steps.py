@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from tvm.s_tir import Schedule
 from tvm.s_tir.schedule import LoopRV
 
-from tir_kernels.definitions.blocks import STORE
+from tir_kernels.definitions.blocks import LOAD, STORE
 from tir_kernels.intrinsics.warp import GROUP, SHARED, THREADS
-from tir_kernels.intrinsics.wgmma import wgmma
+from tir_kernels.intrinsics.wgmma import depth_of, wgmma
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
 from tir_kernels.schedules.memory import is_gather
-from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operands, role_of, writer, written
+from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operand_dtypes, operands, role_of, writer, written
 from tir_kernels.schedules.sm80 import steps
 from tir_kernels.schedules.threads import (
     Warps,
@@ -48,13 +48,16 @@ def gather(sch: Schedule, load: str) -> LoopRV:
 
 
 def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
-    """Each warpgroup takes 64 rows. Gives the loop that issues its instructions."""
-    block = sch.get_sblock(name)
+    """Each warpgroup takes 64 rows. Gives the loop that issues its instructions.
+
+    float32 takes one TF32 pass, and its operands must be loaded tiles.
+    """
+    block, dtypes = sch.get_sblock(name), operand_dtypes(sch, name)
     in_fragments(sch, sch.decompose_reduction(block, sch.get_loops(block)[0]), warps)
     steps.hide_initial_reads(sch, block)
     *share, k = by_team(sch, block, warps)
     i, j = by_group(sch, share, warps)
-    k, depth = sch.split(k, [None, 16])
+    k, depth = sch.split(k, [None, depth_of(dtypes[1])])
     sch.reorder(k, i, j, depth)
     reduced = [sch.get(block).iter_vars[-1].var]
     a, b = operands(sch, block)
@@ -63,10 +66,20 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
     if transposed[1] and warps.across > 1 and extent(sch, j) % panel and panel % extent(sch, j):
         # wgmma cannot start in the middle of a panel and run on into the next, so the tile gets narrower ones.
         sch.annotate(sch.get_loops(writer(sch, b.source))[0], marks.PANEL, math.gcd(panel, extent(sch, j)))
-    sch.tensorize(i, wgmma(str(b.source.dtype), extent(sch, j), a.source.scope(), *transposed))
+    if "float32" in dtypes:
+        for operand in (a, b):
+            round_to_tf32(sch, writer(sch, operand.source))
+    sch.tensorize(i, wgmma(*dtypes, extent(sch, j), a.source.scope(), *transposed))
     sch.unroll(k)
     sch.annotate(k, marks.PRODUCT, 1)
     return k
+
+
+def round_to_tf32(sch: Schedule, load: str) -> None:
+    """wgmma would cut off the low bits, which makes every product too small. TMA rounds them away at no cost."""
+    if role_of(sch, load) != LOAD:
+        raise ValueError(f"wgmma takes float32 only from a tile that TMA loads, and {load} is computed")
+    sch.annotate(sch.get_loops(load)[0], marks.TF32, 1)
 
 
 def elementwise(sch: Schedule, names: Iterable[str], warps: Warps, outgoing: int = 1) -> None:

@@ -42,12 +42,15 @@ def arrive(op: Instruction) -> str:
 
 
 def wgmma(op: Instruction) -> str:
-    n, kind = re.search(r"m64n(\d+)k16\.f32\.(\w+)", op.opcode).groups()
+    n, k, *formats = re.search(r"m64n(\d+)k(\d+)\.f32\.(\w+)\.(\w+)", op.opcode).groups()
     sums, a, (b,), *rest = op.operands
     accumulate, a_sign, b_sign, *transposed = (each[0] for each in rest)
+    if k != "16":  # only operands of 16 bits can be transposed
+        assert not transposed, f"bad {op.opcode}"
+        transposed = ["0"] * (2 if len(a) == 1 else 1)
     assert (len(sums), len(a), len(transposed)) in [(int(n) // 2, 1, 2), (int(n) // 2, 4, 1)], f"bad {op.opcode}"
     descriptor, fragments = (a[0], []) if len(a) == 1 else ("0", a)
-    fields = [f"emu::{kind}", n, f"bool({accumulate})", f"float({a_sign} * {b_sign})"]
+    fields = [*(f"emu::{each}" for each in formats), n, f"bool({accumulate})", f"float({a_sign} * {b_sign})"]
     fields += [f"bool({transposed[0] if len(a) == 1 else 0})", f"bool({transposed[-1]})"]
     fields += [f"uint64_t({descriptor})", f"uint64_t({b})", f"{{{', '.join(f'&{each}' for each in fragments)}}}", "d_"]
     return f"void* d_[] = {{{', '.join(f'&{each}' for each in sums)}}}; emu::wgmma({{{', '.join(fields)}}});"
@@ -108,7 +111,8 @@ RULES: dict[str, Callable[[Instruction], str]] = {
     ),
     rf"stmatrix\.sync\.aligned\.m8n8\.x[124](\.trans)?{CTA}\.b16": stmatrix,
     rf"red(\.relaxed)?(\.gpu)?\.global\.(add{HINT}\.v[24]\.f32|v[24]\.f32\.add)": add_vector,
-    r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k16\.f32\.(f16|bf16)\.\1": wgmma,
+    r"wgmma\.mma_async\.sync\.aligned\.m64n\d+(k16\.f32\.(f16|bf16)\.\2|k8\.f32\.tf32\.tf32)": wgmma,
+    r"wgmma\.mma_async\.sync\.aligned\.m64n\d+k32\.f32(\.e4m3|\.e5m2){2}": wgmma,
     r"wgmma\.fence\.sync\.aligned": lambda op: "emu::wgmma_fence();",
     r"wgmma\.commit_group\.sync\.aligned": lambda op: "emu::wgmma_commit();",
     r"wgmma\.wait_group\.sync\.aligned": lambda op: f"emu::wgmma_wait({op.scalar(0)});",

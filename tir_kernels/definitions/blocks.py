@@ -6,7 +6,7 @@ for the reader of the printed TensorIR and CUDA: it may be anything, and may rep
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
+from tir_kernels.definitions import float8
 from tir_kernels.specs import BYTES
 
 Formula = Callable[..., Expr]  # an element's indices -> its value
@@ -44,6 +45,7 @@ UNEVEN = "tk.uneven"  # on the block of `tiles`: the condition under which tiles
 ALIGNMENT = "tk.alignment"  # on a load: the bytes that its tensor's rows are aligned to, if fewer than 16
 GATHERED = "tk.gathered"  # on a load: each of its rows is looked up in a tensor
 IN_PIECES = "tk.in_pieces"  # on a sum: one running total would round too much
+OPERAND_DTYPES = "tk.operand_dtypes"  # on a product: what its two tiles' elements stand for
 SEARCH = "tk_last_where"  # the call that stands for a `last_where`
 WALK = "tk_part_of"  # and the one for a `part_of`
 
@@ -83,7 +85,7 @@ def tensor(name: str, shape: Sequence[Index], dtype: str, dense_rows: bool = Tru
     if dense_rows:
         strides[-1] = T.int64(1)
     extents = [T.int64(size) if isinstance(size, int) else size for size in shape]
-    return T.arg(name, T.Buffer(extents, dtype, strides=strides, align=BYTES[dtype]))
+    return T.arg(name, T.Buffer(extents, float8.stored_as(dtype), strides=strides, align=BYTES[dtype]))
 
 
 def scalar(name: str, dtype: str = "float32") -> Expr:
@@ -206,11 +208,11 @@ def fold(
     combine: Formula,
     term: Formula,
     role: str = FOLD,
-    in_pieces: bool = False,
+    annotations: Mapping[str, object] | None = None,
 ) -> Buffer:
     """target[at] = start(at), combined with term(at, r) for each r below `extent`."""
     with block(target.name, role, [*target.shape, extent], "S" * len(target.shape) + "R") as (*at, r):
-        T.sblock_attr({IN_PIECES: 1} if in_pieces else {})
+        T.sblock_attr(dict(annotations or {}))
         with T.init():
             T.buffer_store(target, start(*at), at)
         T.buffer_store(target, combine(target[tuple(at)], term(*at, r)), at)
@@ -218,7 +220,7 @@ def fold(
 
 
 def add_up(target: Buffer, extent: Index, term: Formula, start: Formula = zero, in_pieces: bool = False) -> Buffer:
-    return fold(target, extent, start, tirx.Add, term, in_pieces=in_pieces)
+    return fold(target, extent, start, tirx.Add, term, annotations={IN_PIECES: 1} if in_pieces else None)
 
 
 @dataclass(frozen=True)
@@ -228,6 +230,11 @@ class View:
     buffer: Buffer
     transposed: bool = False
     width: int | None = None
+    stands_for: str | None = None  # the 8-bit float whose codes a tile of uint8 holds
+
+    @property
+    def dtype(self) -> str:
+        return self.stands_for or str(self.buffer.dtype)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -277,17 +284,24 @@ def product(
         part = product(f"{target.name}_part", a, b)
         return assign(target, lambda *at: start(*at) + part[at])
 
+    a_dtype, b_dtype = str(a.dtype), str(b.dtype)
+
     def term(*at: Expr) -> Expr:
         *outer, i, j, k = at
-        return a[(*outer, i, k)].astype("float32") * b[(*outer, j, k)].astype("float32")
+        return float8.value(a[(*outer, i, k)], a_dtype) * float8.value(b[(*outer, j, k)], b_dtype)
 
-    return fold(target, a.shape[-1], start, tirx.Add, term, PRODUCT)
+    return fold(target, a.shape[-1], start, tirx.Add, term, PRODUCT, {OPERAND_DTYPES: [a_dtype, b_dtype]})
 
 
 def read(source: Buffer, inside: Expr, at: Sequence[Index], otherwise: Expr | int = 0) -> Expr:
     """One element of a tensor, which is not touched unless `inside` holds."""
     fill = tirx.const(otherwise, source.dtype) if isinstance(otherwise, int) else otherwise
     return T.if_then_else(inside, source[tuple(at)], fill)
+
+
+def read_nearest(source: Buffer, *at: Index) -> Expr:
+    """One element of a tensor, or past an edge the last one. For results that are dropped, any element will do."""
+    return source[tuple(T.min(index, size - 1) for index, size in zip(at, narrow(*source.shape), strict=True))]
 
 
 def load(

@@ -2,13 +2,12 @@
 
 import math
 import operator
-from collections.abc import Sequence
 
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
 
-from tir_kernels.definitions.blocks import Formula, Index, f32, narrow, scalar, tensor
+from tir_kernels.definitions.blocks import Formula, f32, read_nearest, scalar, tensor
 from tir_kernels.specs.products import Epilogue
 
 TANH_SCALE, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715  # of GELU's tanh form
@@ -66,9 +65,6 @@ def epilogue(spec: Epilogue, rows: Expr, cols: Expr) -> Formula:
         return lambda total, i, j: activation(total * alpha)
     beta, shape = scalar("beta"), (cols,) if spec.addend == "bias" else (rows, cols)
     addend = tensor("Addend", shape, spec.dtype, dense_rows=False)
-
-    def nearest(at: Sequence[Index]) -> tuple[Expr, ...]:
-        """Results beyond an edge are dropped, so any element will do for them."""
-        return tuple(T.min(index, size - 1) for index, size in zip(at[-len(shape) :], narrow(*shape), strict=True))
-
-    return lambda total, *at: activation(total * alpha + addend[nearest(at)].astype("float32") * beta)
+    return lambda total, *at: activation(
+        total * alpha + read_nearest(addend, *at[-len(shape) :]).astype("float32") * beta
+    )

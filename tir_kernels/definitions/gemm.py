@@ -11,7 +11,7 @@ from tir_kernels.definitions import blocks
 from tir_kernels.definitions.blocks import Formula, Index, View, count, let, narrow, scan, sizes, tensor, tiles
 from tir_kernels.definitions.epilogue import epilogue
 from tir_kernels.specs import Gemm, GemmConfig, RowsConfig, SumParts
-from tir_kernels.specs.kernel import VECTOR
+from tir_kernels.specs.kernel import FLOAT8, VECTOR
 
 Loader = Callable[["Steps", Expr], View]  # loads an operand's tile for this step
 
@@ -70,6 +70,7 @@ class Operand:
         transform: Formula | None = None,
     ) -> None:
         self.order, self.alignment, self.transform = -1 if transposed else 1, alignment, transform
+        self.stands_for = dtype if dtype in FLOAT8 else None
         self.name, self.source = name, tensor(name, (*batches, *sizes(f"{name}_rows {name}_K")[:: self.order]), dtype)
 
     def tiles(
@@ -91,7 +92,7 @@ class Operand:
 
             shape = (*steps.slices, *(rows, steps.config.depth)[::order])
             tile = blocks.load(self.name.lower(), shape, self.source, place, self.transform, self.alignment, gathered)
-            return View(tile, transposed=order < 0)
+            return View(tile, transposed=order < 0, stands_for=self.stands_for)
 
         return load
 

@@ -1,4 +1,4 @@
-"""mma: C[16, 8] += A[16, 16] B[8, 16]^T on the tensor cores, for every dtype."""
+"""mma: C[16, 8] += A[16, k] B[8, k]^T on the tensor cores, for every dtype."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -8,35 +8,53 @@ from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
-from tir_kernels.intrinsics.warp import PTX_TYPES, Operand, elements, pair, ptx, register, registers
+from tir_kernels.definitions.float8 import stored_as, value
+from tir_kernels.intrinsics.float8 import to_float16
+from tir_kernels.intrinsics.warp import PTX_TYPES, Operand, elements, ptx, register, registers, word
+from tir_kernels.specs.kernel import FLOAT8
 
+HALF = "mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32"
 TF32 = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
 HALF_PLACE, KEPT_BITS = 2.0**-11, 0xFFFFE000  # the tensor cores ignore the 13 lowest bits of a float32
 SIGN_AND_EXPONENT = 0xFF800000
 
 
+def depth_of(dtype: str) -> int:
+    """The k of one intrinsic."""
+    return 32 if dtype in FLOAT8 else 16
+
+
 @cache
-def mma(dtype: str, one_pass: bool = False) -> str:
-    """float32 is multiplied as three TF32 products, or with `one_pass` as one."""
+def mma(a_dtype: str, b_dtype: str, one_pass: bool = False) -> str:
+    """float32 is multiplied as three TF32 products, or with `one_pass` as one. 8-bit floats become float16 first."""
+    depth = depth_of(a_dtype)
 
     def describe(C: Buffer, A: Buffer, B: Buffer) -> None:
-        with elements("SSR", 16, 8, 16) as (i, j, k):
-            T.buffer_store(C, C[i, j] + A[i, k].astype("float32") * B[j, k].astype("float32"), [i, j])
+        with elements("SSR", 16, 8, depth) as (i, j, k):
+            T.buffer_store(C, C[i, j] + value(A[i, k], a_dtype) * value(B[j, k], b_dtype), [i, j])
 
     def implement(C: Buffer, A: Buffer, B: Buffer, quad: Expr, lane: Expr) -> None:
         c = [C[8 * m + quad, 2 * lane + e] for m in (0, 1) for e in (0, 1)]
-        if dtype == "float32":
+        if a_dtype == "float32":
             # mma gives a lane inputs `lane` and `lane + 4`. Its two neighbours do as well, since A and B agree.
             a = [A[8 * m + quad, 8 * n + 2 * lane + e] for n in (0, 1) for e in (0, 1) for m in (0, 1)]
             b = [B[quad, 8 * n + 2 * lane + e] for n in (0, 1) for e in (0, 1)]
             (tf32_once if one_pass else tf32_thrice)(c, a, b)
             return
-        a = [T.reinterpret("uint32", A[8 * m + quad, pair(lane, n)]) for n in (0, 1) for m in (0, 1)]
-        b = [T.reinterpret("uint32", B[quad, pair(lane, n)]) for n in (0, 1)]
-        ptx("mma.sync.aligned.m16n8k16.row.col.f32.{0}.{0}.f32".format(PTX_TYPES[dtype]), *c, *a, *b, *c)
+        a = [word(A, 8 * m + quad, lane, n) for n in (0, 1) for m in (0, 1)]
+        b = [word(B, quad, lane, n) for n in (0, 1)]
+        if a_dtype not in FLOAT8:
+            ptx(HALF.format(PTX_TYPES[a_dtype]), *c, *a, *b, *c)
+            return
+        # Each register becomes two. One product takes the first of each and another the second: A and B agree on that
+        # order of the inputs. NVRTC sees that a register's conversions are the same for all its uses, and makes one.
+        converted = [*(to_float16(x, a_dtype) for x in a), *(to_float16(x, b_dtype) for x in b)]
+        for halves in zip(*converted, strict=True):
+            ptx(HALF.format("f16"), *c, *halves, *c)
 
-    operands = [Operand((16, 16), dtype), Operand((8, 16), dtype)]
-    return register(f"mma_{dtype}_{one_pass}", Operand((16, 8), "float32"), operands, describe, implement, True)
+    operands = [Operand((16, depth), stored_as(a_dtype)), Operand((8, depth), stored_as(b_dtype))]
+    name = f"mma_{a_dtype}_{b_dtype}_{one_pass}"
+    return register(name, Operand((16, 8), "float32"), operands, describe, implement, True)
 
 
 def multiply(c: Sequence[Expr], a: Sequence[Expr], b: Sequence[Expr]) -> None:

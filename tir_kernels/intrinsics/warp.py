@@ -1,7 +1,8 @@
 """What all intrinsics share: how a warp holds a tile, and how an intrinsic is registered.
 
 Buffers keep their mathematical indices. A warp is 8 quads of 4 lanes, and in every fragment a thread holds rows
-`quad + 8 m` and columns `2 lane + 8 n + {0, 1}`. That is true of both operands and the accumulator of mma.
+`quad + 8 m` and columns `2 lane + 8 n + {0, 1}`. That is true of both operands and the accumulator of mma. Only
+operands of single bytes differ: a register holds four neighbours, which are columns `4 lane + 16 n + {0, 1, 2, 3}`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +15,11 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer, PrimFunc
 
+from tir_kernels.specs.kernel import E4M3, E5M2
+
 SHARED, LOCAL = "shared.dyn", "local"
-PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
+PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", E4M3: "e4m3", E5M2: "e5m2"}  # as operands
+WORD = 4  # bytes: a register
 
 # A loop marked THREADS = s is one digit of the thread's number: thread t runs iteration t // s % extent.
 THREADS = "tk.threads"
@@ -74,6 +78,13 @@ def registers(name: str, count: int, dtype: str = "uint32") -> Buffer:
 def pair(lane: Expr, n: int) -> Expr:
     """The two neighbours that a lane holds of columns 8 n to 8 n + 7."""
     return T.Ramp(8 * n + 2 * lane, 1, 2)
+
+
+def word(fragment: Buffer, row: Expr, lane: Expr, n: int) -> Expr:
+    """The register that a lane holds of a row's nth 16 bytes."""
+    count = WORD * 8 // fragment.dtype.bits
+    first = 4 * count * n + count * lane
+    return T.reinterpret("uint32", fragment[row, T.Ramp(first, 1, count) if count > 1 else first])
 
 
 def ptx(instruction: str, *operands: Expr | int) -> None:

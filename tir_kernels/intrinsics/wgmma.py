@@ -1,5 +1,6 @@
-"""wgmma: C[64, n] += A[64, 16] B[n, 16]^T, by the four warps of a group. It runs on after it is issued.
+"""wgmma: C[64, n] += A[64, k] B[n, k]^T, by the four warps of a group. It runs on after it is issued.
 
+k is as many elements as fill 32 bytes. float32 is multiplied as TF32: the tensor cores ignore its 13 lowest bits.
 B is in shared memory, and A there or in registers. Each warp holds 16 rows of a fragment, just as for mma.
 """
 
@@ -10,21 +11,31 @@ from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
-from tir_kernels.intrinsics.warp import PTX_TYPES, SHARED, THREADS, WARP, Operand, elements, pair, ptx, register
+from tir_kernels.definitions.float8 import stored_as, value
+from tir_kernels.intrinsics.warp import PTX_TYPES, SHARED, THREADS, WARP, Operand, elements, ptx, register, word
+from tir_kernels.specs import BYTES
 
 # Placeholders for what only the lowering knows.
 DESCRIPTOR = "tk_descriptor"  # of a shared tile, from this element on
 ACCUMULATES = "tk_accumulates"  # false where C is to start from zero
 
 
+def depth_of(dtype: str) -> int:
+    """The k of one instruction."""
+    return 32 // BYTES[dtype]
+
+
 @cache
-def wgmma(dtype: str, cols: int, a_scope: str, a_transposed: bool, b_transposed: bool) -> str:
+def wgmma(a_dtype: str, b_dtype: str, cols: int, a_scope: str, a_transposed: bool, b_transposed: bool) -> str:
     """A transposed operand is stored with the reduction along its rows."""
+    can_transpose, depth = BYTES[b_dtype] == 2, depth_of(b_dtype)
+    if (a_transposed or b_transposed) and not can_transpose:
+        raise ValueError(f"wgmma transposes only 16-bit operands, so tiles of {b_dtype} must be stored with K last")
     a_way, b_way = (-1 if transposed else 1 for transposed in (a_transposed, b_transposed))
 
     def describe(C: Buffer, A: Buffer, B: Buffer) -> None:
-        with elements("SSR", 64, cols, 16) as (i, j, k):
-            term = A[(i, k)[::a_way]].astype("float32") * B[(j, k)[::b_way]].astype("float32")
+        with elements("SSR", 64, cols, depth) as (i, j, k):
+            term = value(A[(i, k)[::a_way]], a_dtype) * value(B[(j, k)[::b_way]], b_dtype)
             T.buffer_store(C, C[i, j] + term, [i, j])
 
     def descriptor(tile: Buffer) -> Expr:
@@ -37,11 +48,15 @@ def wgmma(dtype: str, cols: int, a_scope: str, a_transposed: bool, b_transposed:
             if a_scope == SHARED:
                 a, transposes = [descriptor(A)], [int(a_transposed), int(b_transposed)]
             else:
-                a = [T.reinterpret("uint32", A[row, pair(lane, n)]) for n in (0, 1) for row in rows]
+                a = [word(A, row, lane, n) for n in (0, 1) for row in rows]
                 transposes = [int(b_transposed)]
-            instruction = "wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1}".format(cols, PTX_TYPES[dtype])
-            ptx(instruction, *c, *a, descriptor(B), tirx.call_pure_extern("bool", ACCUMULATES), 1, 1, *transposes)
+            options = [tirx.call_pure_extern("bool", ACCUMULATES), 1, 1, *(transposes if can_transpose else [])]
+            types = f"f32.{PTX_TYPES[a_dtype]}.{PTX_TYPES[b_dtype]}"
+            ptx(f"wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.{types}", *c, *a, descriptor(B), *options)
 
-    operands = [Operand((64, 16)[::a_way], dtype, a_scope), Operand((cols, 16)[::b_way], dtype, SHARED)]
-    name = f"wgmma_{dtype}_{cols}_{a_scope}_{a_transposed}_{b_transposed}"
+    operands = [
+        Operand((64, depth)[::a_way], stored_as(a_dtype), a_scope),
+        Operand((cols, depth)[::b_way], stored_as(b_dtype), SHARED),
+    ]
+    name = f"wgmma_{a_dtype}_{b_dtype}_{cols}_{a_scope}_{a_transposed}_{b_transposed}"
     return register(name, Operand((64, cols), "float32"), operands, describe, implement, True)

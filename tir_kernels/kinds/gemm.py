@@ -26,6 +26,7 @@ from tir_kernels.specs.kernel import LINE, VECTOR
 from tir_kernels.specs.products import Product
 
 SKINNY, SPLIT_K = "16 x 32", "split-K"
+MANY_TILES = 512  # the M and N from which a copy of an operand costs little beside the product
 wgmma = partial(GemmConfig, specialized=True)
 
 WGMMA_TILES = {
@@ -106,10 +107,21 @@ def odd_wgmma_tiles(spec: Gemm) -> dict[str, Tile]:
     }
 
 
+def for_wgmma(spec: Gemm) -> Gemm:
+    """The same product, of operands as wgmma takes them. It can transpose only those of 16 bits."""
+    return replace(aligned(spec), a_transposed=False, b_transposed=False) if spec.tf32 else aligned(spec)
+
+
+@cache
 def hopper_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
-    if spec.dtype == "float32" or spec != aligned(spec):
+    """wgmma cannot split float32 into the parts that three TF32 passes need, since it reads them from shared memory."""
+    if spec != for_wgmma(spec) or (spec.dtype == "float32" and not spec.tf32):
         return {}
-    return WGMMA_TILES | odd_wgmma_tiles(spec) | {name: mma_tiles(spec, card)[name] for name in (SKINNY, SPLIT_K)}
+    tiles = {  # a stage holds as many bytes, whatever the dtype
+        name: Tile(replace(config, depth=config.depth * 2 // BYTES[spec.dtype]), wave)
+        for name, (config, wave) in WGMMA_TILES.items()
+    }
+    return tiles | odd_wgmma_tiles(spec) | {name: mma_tiles(spec, card)[name] for name in (SKINNY, SPLIT_K)}
 
 
 def hopper_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
@@ -118,17 +130,22 @@ def hopper_regime(spec: Gemm, sizes: Sizes, card: Card) -> str:
     return soonest(hopper_tiles(spec, card), sizes, card, straddles(spec, sizes))
 
 
+def prepared(spec: Gemm, arch: str) -> Gemm:
+    """The same product, of operands as the architecture's fastest kernels take them."""
+    return {"cpu": spec, "sm_80": aligned(spec), "sm_90a": for_wgmma(spec)}[arch]
+
+
 def detour(spec: Gemm, sizes: Sizes, card: Card, arch: str) -> Gemm:
-    """With a large M and N, many tiles load each operand. Padding or casting it once beforehand is then faster."""
-    return aligned(spec) if arch != "cpu" and min(sizes[1:3]) >= 512 else spec
+    """With a large M and N, many tiles load each operand. It then pays to pad, cast or transpose it once beforehand."""
+    return prepared(spec, arch) if min(sizes[1:3]) >= MANY_TILES else spec
 
 
 def companions(spec: Gemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
     others: list[Spec] = []
     if any(config.split for config in configs):
         others.append(SumParts(spec.dtype, spec.addend, spec.activation))
-    if spec != aligned(spec) and arch != "cpu":
-        others.append(aligned(spec))
+    if spec != prepared(spec, arch):
+        others.append(prepared(spec, arch))
     return others
 
 
@@ -169,8 +186,9 @@ def mma_rule(config: GemmConfig, spec: Gemm) -> bool:
 
 
 def wgmma_rule(config: GemmConfig, spec: Product) -> bool:
-    in_flight = config.stages * config.depth
-    return config.rows == 16 * config.warp_rows and fits_warpgroups(block(config, spec)) and in_flight >= 192
+    in_flight = config.stages * config.depth * BYTES[spec.dtype]  # of a row
+    loads = config.depth * BYTES[spec.dtype] >= LINE and in_flight >= 3 * LINE
+    return loads and config.rows == 16 * config.warp_rows and fits_warpgroups(block(config, spec))
 
 
 def ragged(spec: Gemm) -> list[Workload]:
@@ -214,7 +232,7 @@ WGMMA_SPACE = Space(
     {
         "rows": (64, 128, 192, 256),
         "cols": (32, 64, 128, 192, 256),
-        "depth": (64, 128),
+        "depth": (32, 64, 128),
         "warp_rows": (4, 8, 12, 16),
         "stages": (3, 4, 5, 6, 8),
         "cluster": (1, 2),

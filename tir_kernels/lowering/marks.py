@@ -22,6 +22,7 @@ ATOMIC = "tk.atomic"  # this nest adds to global memory that other thread blocks
 # For sm_90a. A kernel with a RING gets a producer, and its thread blocks take tile after tile.
 RING = "tk.ring"  # = n: TMA makes this load, into a ring of n tiles
 PANEL = "tk.panel"  # = n: the tile of this load lies in panels of n columns, narrower than a line
+TF32 = "tk.tf32"  # this load rounds its float32 elements to TF32
 OUTGOING = "tk.outgoing"  # = n: this loop stores a warp's panels by TMA, up to n at a time
 PRODUCT = "tk.product"  # this loop issues a group of wgmma
 ORDER = "tk.order"  # = n, from 1: in its scan this nest starts as the nth of those that are numbered

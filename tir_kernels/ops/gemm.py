@@ -97,8 +97,10 @@ def multiply(
     )
     sizes, device = (X * Y, M, N, K), out.device
     launcher = runtime.select(spec, sizes, device)
-    if launcher.kernel.spec != spec:  # a detour: the chosen kernel wants its operands cast and aligned beforehand
-        a, b = in_vectors(a, dtype), in_vectors(b, dtype)
+    chosen: Any = launcher.kernel.spec
+    if chosen != spec:  # a detour: the chosen kernel wants its operands cast, aligned or transposed beforehand
+        a = in_vectors(a if chosen.a_transposed == a_transposed else a.mT, dtype)
+        b = in_vectors(b if chosen.b_transposed == b_transposed else b.mT, dtype)
     epilogue = epilogue_arguments(alpha, beta, addend)
     if not launcher.config.split:
         launcher(A=a, B=b, K=K, C=out, **epilogue)

@@ -6,6 +6,8 @@ from typing import Any, ClassVar
 
 BYTES = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4, "int64": 8}
 BYTES |= {"int16": 2, "float64": 8}  # only of tensors that a formula reads
+E4M3, E5M2 = FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
+BYTES |= dict.fromkeys(FLOAT8, 1)
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32")
 VECTOR = 16  # bytes: the most that a thread moves with one instruction

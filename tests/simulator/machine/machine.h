@@ -174,6 +174,7 @@ void reset_registers();
 void check_register(const char* pointer, size_t bytes, bool write);
 
 // ---- numbers.cc
+int bytes_of(Format format);
 float element(Format format, uint32_t word, int index);
 
 inline uint32_t offset_of(uint32_t address) { return address & ((1 << kRankShift) - 1); }

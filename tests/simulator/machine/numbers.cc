@@ -2,8 +2,16 @@
 #include "machine.h"
 
 namespace emu {
+int bytes_of(Format format) { return format == tf32 ? 4 : format == f16 || format == bf16 ? 2 : 1; }
+
 float element(Format format, uint32_t word, int index) {
   if (format == tf32) return std::bit_cast<float>(word & 0xffffe000);
+  if (format == e5m2) return from_float16(word >> 8 * index << 8);
+  if (format == e4m3) {
+    int code = word >> 8 * index & 0xff, exponent = code >> 3 & 15, mantissa = code & 7;
+    float magnitude = exponent ? std::ldexp(8 + mantissa, exponent - 10) : std::ldexp(mantissa, -9);
+    return (code & 0x7f) == 0x7f ? NAN : code & 0x80 ? -magnitude : magnitude;
+  }
   uint16_t raw = word >> 16 * index;
   return format == f16 ? from_float16(raw) : std::bit_cast<float>(uint32_t(raw) << 16);
 }

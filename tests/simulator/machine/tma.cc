@@ -4,8 +4,8 @@
 namespace emu {
 namespace {
 constexpr uint32_t kEncoded = 0x70616d74;
-enum { kFloat16 = 6, kFloat32, kFloat64, kBfloat16 };
-constexpr uint8_t kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2};  // by CUtensorMapDataType
+enum { kFloat16 = 6, kFloat32, kFloat64, kBfloat16, kFlushedFloat32, kTf32 };
+constexpr uint8_t kElementBytes[] = {1, 2, 4, 4, 8, 8, 2, 4, 8, 2, 4, 4};  // by CUtensorMapDataType
 
 struct TensorMap {
   uint32_t magic;
@@ -70,7 +70,13 @@ std::vector<Part> parts_of(uint32_t address, char* global, uint32_t bytes, bool 
   return parts;
 }
 
-void load_parts(uint32_t to, const std::vector<Part>& parts, uint32_t mbarrier, int ranks) {
+// To the nearest, and a tie to the even one.
+void round_to_tf32(uint32_t& bits) {
+  if (std::isnan(std::bit_cast<float>(bits))) bits = 0x7fffe000;
+  else bits = bits + 0xfff + (bits >> 13 & 1) & 0xffffe000;
+}
+
+void load_parts(uint32_t to, const std::vector<Part>& parts, uint32_t mbarrier, int ranks, bool to_tf32 = false) {
   if (ranks < 0 && to >> kRankShift != mbarrier >> kRankShift)
     fail("bad barrier: a TMA load and its mbarrier are in different blocks");
   if (!ranks) fail("bad barrier: a multicast to no block");
@@ -80,6 +86,7 @@ void load_parts(uint32_t to, const std::vector<Part>& parts, uint32_t mbarrier, 
     for (const Part& part : parts) {
       char* target = async_write(map_to_rank(part.address, rank), event);
       memset(target, 0, 16), memcpy(target, part.global, part.bytes);
+      for (int i = 0; to_tf32 && i < 4; ++i) round_to_tf32(((uint32_t*)target)[i]);
     }
     complete_bytes(map_to_rank(mbarrier, rank), 16 * parts.size());
   }
@@ -117,7 +124,7 @@ int encode_tensor_map(void* to, int type, uint32_t rank, void* base, const uint6
   if (rank < 1 || rank > 5) return bad(text("rank %u", rank));
   if (uintptr_t(base) % 16) return bad("the tensor is not aligned to 16 bytes");
   if (unsigned(swizzle) > 3 || unsigned(promotion) > 3) return bad("no such swizzle or L2 promotion on sm_90");
-  if (unsigned(type) > kBfloat16 || interleave || fill)
+  if (unsigned(type) > kTf32 || type == kFlushedFloat32 || interleave || fill)
     return refuse("unsupported: a tensor map with this type, interleaving or NaN fill");
   TensorMap map{kEncoded, uint8_t(type), uint8_t(rank), kElementBytes[type], uint8_t(16 << swizzle), (char*)base};
   for (uint32_t axis = 0; axis < rank; ++axis) {
@@ -139,7 +146,7 @@ int encode_tensor_map(void* to, int type, uint32_t rank, void* base, const uint6
 void prefetch_tensor_map(const void* map) { decode(map); }
 
 void tensor_load(uint32_t to, Box box, uint32_t mbarrier, int ranks) {
-  load_parts(to, parts_of(to, box, false), mbarrier, ranks);
+  load_parts(to, parts_of(to, box, false), mbarrier, ranks, decode(box.map).type == kTf32);
 }
 
 void tensor_store(Box box, uint32_t from, bool add) {

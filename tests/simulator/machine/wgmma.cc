@@ -22,7 +22,7 @@ bool in_flight(const Thread& thread, uint32_t time) {
   return !Event{thread.products.latest.agent, time}.before(thread.clock);
 }
 
-// Reads rows [first, last) of a matrix with 16 columns along k, into to[k][row].
+// Reads rows [first, last) of a matrix with 32 bytes along k, into to[k][row].
 void read_operand(float (*to)[256], Format format, uint64_t descriptor, bool transposed, int first, int last,
                   Event event, const Clock& clock) {
   if (descriptor >> 49 & 7) fail("unsupported: a matrix descriptor with a base offset");
@@ -31,16 +31,18 @@ void read_operand(float (*to)[256], Format format, uint64_t descriptor, bool tra
   uint32_t span = mode ? 256 >> mode : 16, per_span = span / 16;
   auto piece = [&](uint32_t offset) {
     uint32_t address = self->block->rank << kRankShift | swizzled(start + offset, span);
-    return (const uint16_t*)async_read(address, event, clock, "wgmma read");
+    return (const uint32_t*)async_read(address, event, clock, "wgmma read");
   };
+  int per_word = 4 / bytes_of(format), per_piece = 4 * per_word;
   for (int row = first; row < last; row += transposed ? 8 : 1)
-    for (int k = 0; k < 16; k += transposed ? 1 : 8) {
+    for (int k = 0; k < 2 * per_piece; k += transposed ? 1 : per_piece) {
       int group = row / 8;
-      const uint16_t* values =
-          piece(!transposed ? group * stride + row % 8 * span + k / 8 * (mode ? 16 : leading)
+      const uint32_t* words =
+          piece(!transposed ? group * stride + row % 8 * span + k / per_piece * (mode ? 16 : leading)
                 : mode      ? group % per_span * 16 + group / per_span * leading + k % 8 * span + k / 8 * stride
                             : group * stride + k % 8 * 16 + k / 8 * leading);
-      for (int i = 0; i < 8; ++i) (transposed ? to[k][row + i] : to[k + i][row]) = element(format, values[i], 0);
+      for (int i = 0; i < per_piece; ++i)
+        (transposed ? to[k][row + i] : to[k + i][row]) = element(format, words[i / per_word], i % per_word);
     }
 }
 
@@ -58,6 +60,21 @@ void take_registers(Thread& thread, Event event) {
     taken.multiplied = event.time;
   }
   thread.products.latest = event;
+}
+
+// Hopper adds the products of 8-bit floats in few bits. It aligns them and the accumulator to the largest exponent
+// among them, and cuts off all that is more than 13 places below that. The sum is cut to 13 places too.
+float short_sum(const Product& shape, float start, const float* a, const float* b) {
+  constexpr int kPlaces = 13, kNone = -1000;
+  auto exponent = [](float x, int least) { return x ? std::max(int(std::bit_cast<uint32_t>(x) >> 23 & 255) - 127, least) : kNone; };
+  int least_a = shape.a_format == e4m3 ? -6 : -14, least_b = shape.b_format == e4m3 ? -6 : -14;
+  int largest = exponent(start, -126);
+  for (int k = 0; k < 32; ++k) largest = std::max(largest, exponent(a[256 * k], least_a) + exponent(b[256 * k], least_b));
+  if (largest < -126) return 0;
+  double units = std::ldexp(1.0, kPlaces - largest);
+  int sum = start * units;
+  for (int k = 0; k < 32; ++k) sum += int(shape.sign * a[256 * k] * b[256 * k] * units);
+  return std::bit_cast<float>(std::bit_cast<uint32_t>(float(sum / units)) & ~0u << (23 - kPlaces));
 }
 
 void multiply(Thread* group) {
@@ -79,23 +96,27 @@ void multiply(Thread* group) {
   for (Clock& clock : clocks)
     for (size_t i = 0; i < common.times.size(); ++i) common.times[i] = std::min(common[i], clock[i]);
 
-  static float a[16][256], b[16][256];
-  read_operand(b, shape.format, shape.b, shape.b_transposed, 0, shape.n, event, common);
+  static float a[32][256], b[32][256];
+  int per_word = 4 / bytes_of(shape.a_format), depth = 8 * per_word;
+  read_operand(b, shape.b_format, shape.b, shape.b_transposed, 0, shape.n, event, common);
   for (int warp = 0; !shape.fragments[0] && warp < 4; ++warp)
-    read_operand(a, shape.format, shape.a, shape.a_transposed, 16 * warp, 16 * warp + 16, event, clocks[warp]);
+    read_operand(a, shape.a_format, shape.a, shape.a_transposed, 16 * warp, 16 * warp + 16, event, clocks[warp]);
   for (int i = 0; shape.fragments[0] && i < 128; ++i)
-    for (int e = 0; e < 8; ++e)
-      a[e / 4 * 8 + i % 4 * 2 + e % 2][i / 32 * 16 + i % 32 / 4 + e / 2 % 2 * 8] =
-          element(shape.format, *(const uint32_t*)group[i].product->fragments[e / 2], e % 2);
+    for (int word = 0; word < 4; ++word)
+      for (int e = 0; e < per_word; ++e)
+        a[(word / 2 * 4 + i % 4) * per_word + e][i / 32 * 16 + i % 32 / 4 + word % 2 * 8] =
+            element(shape.a_format, *(const uint32_t*)group[i].product->fragments[word], e);
 
   for (int row = 0; row < 64; ++row) {
     float sums[256] = {};
-    for (int k = 0; k < 16; ++k)
+    for (int k = 0; k < depth; ++k)
       for (int j = 0; j < shape.n; ++j) sums[j] += shape.sign * a[k][row] * b[k][j];
     Thread* quad = group + row / 16 * 32 + row % 8 * 4;
     for (int j = 0; j < shape.n; ++j) {
       float& sum = *(float*)quad[j / 2 % 4].product->sums[j / 8 * 4 + row / 8 % 2 * 2 + j % 2];
+      float start = shape.accumulate ? sum : 0;
       sum = shape.accumulate ? sum + sums[j] : sums[j];
+      if (per_word == 4 && std::isfinite(sum)) sum = short_sum(shape, start, &a[0][row], &b[0][j]);
     }
   }
 }

@@ -45,8 +45,10 @@ class Grid:
         launch.blocks, launch.producers = self.clusters * launch.cluster, GROUP
 
     def sharers(self, load: Stmt) -> int:
-        """How many blocks want just this tile."""
-        return 1 if mark(load, marks.GATHER) or mentions(load, self.differing) else self.launch.cluster
+        """How many blocks want just this tile, and each fetch an equal share of its rows."""
+        if mark(load, marks.GATHER) or mentions(load, self.differing):
+            return 1
+        return 1 if int(find(load, For)[-2].extent) % self.launch.cluster else self.launch.cluster
 
     def each_tile(self, body: Stmt) -> Stmt:
         """The blocks are dealt tiles back and forth, which evens out tiles whose work falls steadily."""

@@ -75,7 +75,7 @@ class Ring:
         rows, cols = int(down.extent) // self.grid.sharers(nest), int(across.extent)
         if not (panel := panel_of(store.buffer)):
             return Box(rows, cols, 0) if cols <= LONGEST_BOX else Box(1, math.gcd(cols, LONGEST_BOX), 0)
-        box = Box(rows, panel, panel * item_bytes(store.buffer))
+        box = Box(rows, panel, panel * item_bytes(store.buffer), to_tf32=bool(mark(nest, marks.TF32)))
         return self.maps.longest_run(store.value.args[1], down.loop_var, across.loop_var, box, SHORTEST_RUN)
 
     def runs(self, nest: For) -> int:

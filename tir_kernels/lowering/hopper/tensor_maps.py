@@ -16,6 +16,7 @@ from tir_kernels.lowering.launch import Launch
 SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}  # CUtensorMapSwizzle, by the bytes of a panel's row
 FAR = 2**30  # beyond any position
 L2_LINES = 2  # CUtensorMapL2promotion: fetch whole lines of 128 bytes
+TFLOAT32 = 11  # CUtensorMapDataType
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Box:
     rows: int
     cols: int
     swizzle: int  # the bytes of a row, if they are swizzled
+    to_tf32: bool = False  # a load rounds its float32 elements
 
 
 class TensorMaps:
@@ -126,6 +128,7 @@ class TensorMaps:
             *[1] * (2 * rank - 2),
         ]
         options = {"rank": rank, "swizzle": SWIZZLES[box.swizzle], "l2_promotion": L2_LINES}
+        options |= {"force_cu_dtype": TFLOAT32} if box.to_tf32 else {}
         encode = tirx.tensormap_encode_tiled(handle, *operands, descriptor_dtype=tensor.dtype, **options)
         self.launch.host += [Bind(handle, T.tvm_stack_alloca("tensormap", 1)), tirx.Evaluate(encode)]
         return handle
