@@ -10,6 +10,7 @@ from tir_kernels.ops.attention.flex import create_block_mask, flex_attention
 from tir_kernels.ops.attention.merge import merge_attention
 from tir_kernels.ops.attention.sdpa import scaled_dot_product_attention
 from tir_kernels.ops.products import addmm, linear, matmul
+from tir_kernels.ops.scaled import scaled_matmul
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, quantize, quantized_linear, shardable
 from tir_kernels.quantization.grouped import grouped_matmul, moe
 from tir_kernels.version import __version__
@@ -36,6 +37,7 @@ __all__ = [
     "quantized_linear",
     "register_transformers",
     "scaled_dot_product_attention",
+    "scaled_matmul",
     "shardable",
     "use_for_sdpa",
     "varlen_attention",

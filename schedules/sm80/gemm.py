@@ -6,13 +6,13 @@ from tvm.s_tir import Schedule
 
 from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_in, pipeline
-from tir_kernels.schedules.roles import Blocks, place_buffers, written
+from tir_kernels.schedules.roles import Blocks, operand_dtypes, place_buffers, written
 from tir_kernels.schedules.sm80.steps import elementwise, multiply, swap_last_two
 from tir_kernels.schedules.threads import WARP, Warps, in_fragments, in_rows, launch, unroll
-from tir_kernels.specs import Gemm, GemmConfig
+from tir_kernels.specs import GemmConfig, Spec
 
 
-def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
+def schedule(sch: Schedule, spec: Spec, config: GemmConfig) -> None:
     blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, config.slices)
     # Several teams' sums meet in shared memory. Those of a single team stay in registers until they are rounded.
     epilogue = blocks.epilogue if config.slices > 1 else []
@@ -26,7 +26,8 @@ def schedule(sch: Schedule, spec: Gemm, config: GemmConfig) -> None:
     for product in blocks.products:
         # Only a tile that the pipeline copies is there a step early, and float32 has no registers to spare.
         is_loaded = {blocks.left[product], blocks.right[product]} <= set(blocks.loads)
-        multiply(sch, product, warps, spec.tf32, prefetch=is_loaded and spec.dtype != "float32")
+        is_float32 = "float32" in operand_dtypes(sch, product)
+        multiply(sch, product, warps, getattr(spec, "tf32", False), prefetch=is_loaded and not is_float32)
     if epilogue:
         finish_through_shared(sch, epilogue, warps)
     # A warp needs whole rows of its left operand, and so of whatever else is made from the loaded tiles.

@@ -9,7 +9,7 @@ from tir_kernels.schedules.threads import Warps, launch
 from tir_kernels.specs import GemmConfig, Spec
 
 
-def schedule(sch: Schedule, spec: Spec, config: GemmConfig, cluster_across: bool = False) -> None:
+def schedule(sch: Schedule, spec: Spec, config: GemmConfig, cluster_across: bool = False, overlap: bool = True) -> None:
     """A cluster's tiles lie one below the other and share B, or side by side and share A."""
     blocks, warps = Blocks(sch), Warps(config.warp_rows, config.warp_cols, grouped=True)
     launch(sch, group=config.group)
@@ -21,4 +21,4 @@ def schedule(sch: Schedule, spec: Spec, config: GemmConfig, cluster_across: bool
         multiply(sch, product, warps)
     elementwise(sch, blocks.elementwise, warps, config.outgoing)
     for scan in main_loops(sch):
-        sch.annotate(scan, marks.OVERLAP, 1)
+        sch.annotate(scan, marks.OVERLAP, int(overlap))

@@ -12,7 +12,16 @@ from tir_kernels.intrinsics.wgmma import depth_of, wgmma
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
 from tir_kernels.schedules.memory import is_gather
-from tir_kernels.schedules.roles import Blocks, blocks_in_scans, copied_tile, operand_dtypes, operands, role_of, writer, written
+from tir_kernels.schedules.roles import (
+    Blocks,
+    blocks_in_scans,
+    copied_tile,
+    operand_dtypes,
+    operands,
+    role_of,
+    writer,
+    written,
+)
 from tir_kernels.schedules.sm80 import steps
 from tir_kernels.schedules.threads import (
     Warps,

@@ -61,7 +61,7 @@ def test_bench_with_no_gpu_says_so(monkeypatch):
 def test_check_passes_every_operator():
     result = invoke(check)
     assert result.exit_code == 0, result.output
-    assert result.output.count(" ok ") == 12
+    assert result.output.count(" ok ") == 13
 
 
 def test_check_names_a_wrong_operator(monkeypatch):

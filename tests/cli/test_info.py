@@ -34,6 +34,7 @@ def test_names_the_kernel_that_the_call_runs(cold, monkeypatch):
     [
         (["matmul", "8192x8192", "8192x8192"], "Gemm(dtype=float16, b_transposed=True)"),
         (["attention", "4x32x512x128", "4x8x4096x128", "--causal"], "Attention(dtype=float16, head_dim=128"),
+        (["scaled_matmul", "64x256", "256x384", "64x2", "2x3"], "ScaledGemm(dtype=float16, scaling=block)"),
         (["quantized_linear", "1x256", "64x256"], "QuantizedMatmul(dtype=float16"),
     ],
 )

@@ -16,6 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tir_kernels as tk
 from tests.integrations.block import Block, assert_close, gradients
+from tir_kernels.bench.cases.scaled import scaled_operands
 
 WHOLE = Replicate()
 
@@ -84,6 +85,24 @@ def linear(mesh):
     for activation in (None, "relu"):  # fused, which a partial sum must not be
         function = partial(tk.linear, activation=activation)
         assert_close(function(*sharded).full_tensor(), function(x, weight, bias))
+
+
+def scaled_matmul(mesh):
+    """As bytes, since gloo cannot send float8."""
+
+    def function(a, b, *scales):
+        return tk.scaled_matmul(a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn), *scales)
+
+    for scaling, placements, result in (
+        ("row", [Shard(0), WHOLE, Shard(0), WHOLE], Shard(0)),
+        ("row", [WHOLE, Shard(1), WHOLE, Shard(1)], Shard(1)),
+        ("block", [WHOLE, Shard(1), WHOLE, Shard(1)], None),
+    ):
+        a, b, *scales = scaled_operands(10, 300, 200, scaling, "cpu")
+        inputs = a.view(torch.uint8), b.view(torch.uint8), *scales
+        output = function(*(distribute_tensor(x, mesh, [p]) for x, p in zip(inputs, placements, strict=True)))
+        assert result is None or output.placements == (result,)
+        assert_close(output.full_tensor(), function(*inputs))
 
 
 def attention(mesh):
@@ -194,7 +213,7 @@ def quantized_transformers(mesh):
     assert_close(*(whole(p.grad for p in each.parameters() if p.requires_grad) for each in (sharded, model)))
 
 
-CHECKS = [compiled, ddp, fsdp2, tensor_parallel, linear, attention]
+CHECKS = [compiled, ddp, fsdp2, tensor_parallel, linear, scaled_matmul, attention]
 CHECKS += [quantized_fsdp2, quantized_tensor_parallel, quantized_transformers, dropout]
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import torch
 import tir_kernels as tk
 from tests.ops.inputs import F32, integers, qkv, randn, shifted, transposed
 from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.bench.cases.scaled import scaled_operands
 
 
 def leaves(device, *shapes):
@@ -40,6 +41,12 @@ def quantized(device, m, k, grad):
     weight = WeightFormat().pack(WeightFormat().draw(72, k, device))
     inputs = [randn(device, m, k, grad=grad), randn(device, 72, grad=grad)]
     return lambda x, bias: tk.quantized_linear(x, weight, bias, activation="gelu"), inputs
+
+
+def scaled(device, k, scaling, grad):
+    a, b, *scales = scaled_operands(24, 40, k, scaling, device)
+    inputs = [*(x.requires_grad_(grad) for x in scales), randn(device, 40, grad=grad)]
+    return lambda *rest: tk.scaled_matmul(a, b, *rest), inputs
 
 
 def grouped(device):
@@ -77,6 +84,8 @@ CALLS = {
     "merge": merge,
     "quantized": lambda d: quantized(d, 8, 264, grad=True),
     "quantized, padded": lambda d: quantized(d, 70, 203, grad=False),
+    "scaled": lambda d: scaled(d, 272, "block", grad=True),
+    "scaled, padded": lambda d: scaled(d, 203, "row", grad=False),
     "grouped": grouped,
     "moe": lambda d: experts(d, 9, grad=True),
     "moe, one token": lambda d: experts(d, 1, grad=False),

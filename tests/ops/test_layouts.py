@@ -92,6 +92,20 @@ def quantized_linear(rng, device):
     )
 
 
+def scaled_matmul(rng, device):
+    """The operands are laid out as bytes, since the test would ask for the gradient of any float."""
+    M, N, K = size(rng, 8, 24), size(rng, 24, 136), size(rng, 16, 136)
+    a, b = (small(device, *shape, dtype=torch.float8_e4m3fn).view(torch.uint8) for shape in ((M, K), (K, N)))
+    depth, across = math.ceil(K / 128), math.ceil(N / 128)
+    shapes = rng.choice([((1, 1), ()), ((M, 1), (1, N)), ((1,), (1, N)), ((M, depth), (depth, across))])
+
+    def call(function, a, b, *rest):
+        return function(a.view(torch.float8_e4m3fn), b.view(torch.float8_e4m3fn), *rest)
+
+    inputs = [a, b, *(small(device, *shape, dtype=F32) for shape in shapes), small(device, N)]
+    return partial(call, partial(tk.scaled_matmul, out_dtype=F16)), partial(call, reference.scaled_matmul), inputs
+
+
 def grouped_matmul(rng, device):
     (M, N, K), E = product_sizes(rng), rng.choice([1, 3])
     offsets = integers(device, sorted(rng.randint(0, M) for _ in range(E)))
@@ -191,7 +205,7 @@ def merge_attention(rng, device):
     return partial(call, tk.merge_attention), partial(call, reference.merge_attention), inputs
 
 
-PRODUCTS = [matmul, linear, addmm, quantized_linear, grouped_matmul, moe]
+PRODUCTS = [matmul, linear, addmm, quantized_linear, scaled_matmul, grouped_matmul, moe]
 OPERATORS = [*PRODUCTS, attention, sdpa, varlen_attention, kvcache_attention, merge_attention, flex_attention]
 
 

@@ -6,9 +6,8 @@ import torch
 import tir_kernels as tk
 from tests.ops.inputs import BF16, F16, F32, framed, randn, shifted, transposed
 from tests.ops.marks import gpu_only, native
-from tests.ops.tolerance import assert_linear, assert_matches
+from tests.ops.tolerance import assert_linear, assert_matches, assert_one_tf32_pass
 from tir_kernels.bench import reference
-from tir_kernels.bench.cases.products import matmul_precision
 
 M, N, K = 136, 72, 200
 
@@ -208,15 +207,18 @@ def test_float32_stays_accurate_over_a_long_sum(device):
 
 @native
 def test_one_tf32_pass(device):
-    def plain_tf32(*pair):
-        a, b = ((x.view(torch.int32) & -(2**13)).view(F32) if x.dtype == F32 else x for x in pair)
-        return a @ b
+    assert_one_tf32_pass(*operands(device, dtype=F32))
 
-    def ours(a, b):
-        with matmul_precision("high"):
-            return tk.matmul(a, b)
 
-    assert_matches(ours, plain_tf32, *operands(device, dtype=F32))
+@pytest.mark.devices("hopper", "cuda")
+@pytest.mark.parametrize("layout", ["NT", "TN"])
+def test_one_tf32_pass_rounds_its_operands(device, layout):
+    """Cut off, each would lose most of a place. In the other layout, a large product is transposed for wgmma."""
+    just_below_one = torch.full((520, 40), 1 - 2.0**-16, device=device)
+    a = just_below_one if layout == "NT" else just_below_one.T.contiguous().T
+    (out,) = assert_one_tf32_pass(a, a.T)
+    assert (out == 40).all()
+    assert_one_tf32_pass(torch.randn_like(a), torch.randn_like(a).T)
 
 
 def test_autocast_casts_float32_operands(device):

@@ -7,6 +7,7 @@ import torch
 import tir_kernels as tk
 from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import error, evaluate, judge
+from tir_kernels.bench.cases.products import matmul_precision
 
 
 def assert_same(actual, expected):
@@ -41,6 +42,18 @@ def assert_linear(*inputs, **options):
     return assert_matches(tk.linear, reference.linear, *inputs, **options)
 
 
+def assert_one_tf32_pass(a, b):
+    def plain_tf32(*pair):
+        a, b = ((x.view(torch.int32) & -(2**13)).view(x.dtype) if x.dtype == torch.float32 else x for x in pair)
+        return a @ b
+
+    def ours(a, b):
+        with matmul_precision("high"):
+            return tk.matmul(a, b)
+
+    return assert_matches(ours, plain_tf32, a, b)
+
+
 def assert_quantized(form, codes, x, bias=None, **options):
     packed, exact = form.pack(codes), form.dequantize(codes)
 
@@ -48,3 +61,13 @@ def assert_quantized(form, codes, x, bias=None, **options):
         return reference.linear(x, exact.to(x.dtype), bias, **options)
 
     return assert_matches(lambda x, bias: tk.quantized_linear(x, packed, bias, **options), formula, x, bias)
+
+
+def assert_scaled(a, b, *scales_and_bias, out_dtype=torch.bfloat16):
+    """The plain formula runs in float32, as the scales are. Its result is rounded to `out_dtype`."""
+
+    def formula(*rest):
+        result = reference.scaled_matmul(a, b, *rest)
+        return result if result.dtype == torch.float64 else result.to(out_dtype)
+
+    return assert_matches(partial(tk.scaled_matmul, a, b, out_dtype=out_dtype), formula, *scales_and_bias)

@@ -20,6 +20,7 @@ from tir_kernels.specs import (
     RowStatistics,
 )
 from tir_kernels.specs.attention import HEAD_DIMS
+from tir_kernels.specs.scaled import SCALINGS, ScaledGemm
 
 DTYPES = "float16", "bfloat16", "float32"
 BOTH = False, True
@@ -40,6 +41,7 @@ def gemm_specs():
     for a_transposed, b_transposed, dtype, alignment in product(BOTH, BOTH, DTYPES, (16, 8, 4, 2)):
         if alignment > 2 or dtype != "float32":
             yield Gemm(dtype, None, None, a_transposed, b_transposed, a_alignment=alignment, b_alignment=alignment)
+    yield Gemm("float32", tf32=True)
     yield Gemm("float16", a_dtype="float32", b_dtype="float32")
 
 
@@ -48,10 +50,17 @@ def quantized_specs():
         yield QuantizedMatmul(dtype, bits=bits, group_size=group_size, zero_points=zero_points, scale_dtype=dtype)
 
 
+def scaled_specs():
+    """Each scaling reads its scales in its own way. The biases and float32 results take the most shared memory."""
+    for scaling, (dtype, bias) in product(SCALINGS, (("bfloat16", None), ("float32", "float32"))):
+        yield ScaledGemm(dtype, scaling, bias_dtype=bias)
+
+
 def specs(every_pair=False):
     """The plainest come first. With `every_pair`, each head dimension meets each value dimension."""
     helpers = RowStatistics("float16"), QueryGradient("float16"), DivideKeys("float32")
-    return list(dict.fromkeys([*gemm_specs(), *quantized_specs(), *attention_specs(every_pair), *helpers]))
+    products = *gemm_specs(), *quantized_specs(), *scaled_specs()
+    return list(dict.fromkeys([*products, *attention_specs(every_pair), *helpers]))
 
 
 def cards_for(arch):
@@ -113,7 +122,9 @@ def is_launched(kernel):
 def every_config():
     """Each config that some card can get, with the plainest spec that gets it."""
     launched = filter(is_launched, every_kernel())
-    return one_of_each(launched, lambda k: (k.arch, k.spec.operator, side(k), k.config))
+    return one_of_each(
+        launched, lambda k: (k.arch, k.spec.operator, side(k), getattr(k.spec, "scaling", None), k.config)
+    )
 
 
 def name(kernel):

@@ -9,13 +9,16 @@ import torch
 import tir_kernels as tk
 from tests.ops.caches import assert_decode, cache
 from tests.ops.inputs import BF16, F16, F32, qkv, randn, seeded
-from tests.ops.tolerance import assert_matches, assert_quantized
+from tests.ops.tolerance import assert_matches, assert_one_tf32_pass, assert_quantized, assert_scaled
 from tir_kernels import runtime
 from tir_kernels.bench import reference
 from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.bench.cases.scaled import scaled_operands
 from tir_kernels.kinds.attention import Division
+from tir_kernels.kinds.gemm import MANY_TILES
 from tir_kernels.ops.attention import programs
 from tir_kernels.specs import BYTES, Kernel
+from tir_kernels.specs.scaled import WIDENED
 
 DTYPES = {"float16": F16, "bfloat16": BF16, "float32": F32}
 
@@ -59,7 +62,17 @@ def gemm(spec, config, device):
     m, n, k = config.rows + (8 if spec.a_transposed else 5), config.cols + 24, depth(config) + odd
     a, b = randn(device, m, k, dtype=DTYPES[spec.dtype]), randn(device, n, k, dtype=DTYPES[spec.dtype])
     a, b = (x.T.contiguous().T if turned else x for x, turned in ((a, spec.a_transposed), (b, spec.b_transposed)))
-    assert_matches(tk.matmul, torch.matmul, a, b.T)
+    if spec.tf32:
+        assert_one_tf32_pass(a, b.T)
+    else:
+        assert_matches(tk.matmul, torch.matmul, a, b.T)
+
+
+def scaled(spec, config, device):
+    """Operands that are converted beforehand belong to large products only."""
+    m, n = (MANY_TILES, MANY_TILES) if spec.a_dtype == WIDENED else (config.rows, config.cols)
+    operands = scaled_operands(m + 5, n + 11, depth(config) + 24, spec.scaling, device)
+    assert_scaled(*operands, out_dtype=DTYPES[spec.dtype])
 
 
 def sum_parts(spec, config, device):
@@ -130,6 +143,7 @@ def block_lists(spec, config, device):
 
 PROBLEMS = {
     "gemm": gemm,
+    "scaled_matmul": scaled,
     "sum_parts": sum_parts,
     "quantized_matmul": lambda spec, c, device: quantized(spec, device, c.rows + 3, c.cols + 11, depth(c) + 40),
     "dequantize": lambda spec, c, device: quantized(spec, device, 8, c.rows + 8, c.cols + 40, grad=True),

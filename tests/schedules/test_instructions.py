@@ -10,11 +10,13 @@ from tests.simulator import source_of
 from tir_kernels.compiler.link import ARCHS, compile_kernel
 from tir_kernels.kinds.attention import FEW_PARTS
 from tir_kernels.specs import Attention, AttentionBackward, Gemm, Kernel, Merge, QuantizedMatmul
+from tir_kernels.specs.scaled import SCALINGS, ScaledGemm
 
 AMPERE, HOPPER = ["mma.sync", "ldmatrix", "cp.async"], ["wgmma.mma_async", "cp.async.bulk.tensor"]
 SPECS = [
     Gemm("float16"),
     Gemm("bfloat16", b_transposed=True),
+    *(ScaledGemm("bfloat16", scaling) for scaling in SCALINGS),
     QuantizedMatmul("float16"),
     QuantizedMatmul("bfloat16", bits=8, zero_points=True, scale_dtype="bfloat16"),
     *(

@@ -11,6 +11,8 @@ import tir_kernels as tk
 from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import Errors, errors
 from tir_kernels.bench.cases import WeightFormat
+from tir_kernels.bench.cases.scaled import scaled_operands
+from tir_kernels.specs.scaled import BY_BLOCK
 
 Draw = Callable[..., Tensor]  # `torch.randn` on one device and in one dtype
 
@@ -88,6 +90,17 @@ def quantized_linear(randn: Draw) -> Errors:
     return errors(lambda x, b: tk.quantized_linear(x, packed, b), lambda x, b: F.linear(x, exact.to(x), b), x, bias)
 
 
+def scaled_matmul(randn: Draw) -> Errors:
+    (bias,) = leaves(randn, (200,))
+    a, b, *scales = scaled_operands(136, 200, 400, BY_BLOCK, bias.device)
+    ours = partial(tk.scaled_matmul, a, b, out_dtype=bias.dtype)
+
+    def formula(a_scale: Tensor, b_scale: Tensor, bias: Tensor) -> Tensor:
+        return reference.scaled_matmul(a, b, a_scale, b_scale, bias).to(bias.dtype)
+
+    return errors(ours, formula, *scales, bias)
+
+
 def grouped_matmul(randn: Draw) -> Errors:
     x, weights = leaves(randn, (300, 200), (4, 200, 72))
     return errors(tk.grouped_matmul, reference.grouped_matmul, x, weights, integers([141, 141, 150, 290], x))
@@ -117,11 +130,12 @@ CHECKS: dict[str, Callable[[Draw], Errors]] = {
         flex_attention,
         merge_attention,
         quantized_linear,
+        scaled_matmul,
         grouped_matmul,
         moe,
     )
 }
-NO_FLOAT32 = {"quantized_linear"}
+NO_FLOAT32 = {"quantized_linear", "scaled_matmul"}
 
 
 def check_operator(name: str, device: torch.device, dtype: torch.dtype) -> Errors:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tir_kernels.specs.formats import EXPONENT_BIAS, NAMED
+from tir_kernels.specs.scaled import BLOCK
 
 Window = tuple[int | None, int | None]
 
@@ -27,6 +28,22 @@ ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None) -> Tensor:
     input = input.contiguous()  # cuBLAS faults on rows that are 2^31 bytes apart
     return ACTIVATIONS[activation](F.linear(input, weight, bias))
+
+
+def scaled_matmul(
+    input: Tensor, other: Tensor, input_scale: Tensor, other_scale: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """Computed in the dtype of the scales."""
+
+    def scaled(x: Tensor, scale: Tensor) -> Tensor:
+        scale = torch.atleast_2d(scale)
+        for axis, size in enumerate(x.shape):
+            if scale.shape[axis] not in (1, size):
+                scale = scale.repeat_interleave(BLOCK, axis).narrow(axis, 0, size)
+        return x.to(scale.dtype) * scale
+
+    product = scaled(input, input_scale) @ scaled(other, other_scale)
+    return product if bias is None else product + bias
 
 
 def grouped_matmul(input: Tensor, other: Tensor, offsets: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from tir_kernels.bench.cases import (
     PagedCase,
     QuantizedCase,
     RepackCase,
+    ScaledCase,
     TrainingStepCase,
     WeightFormat,
 )
@@ -28,6 +29,7 @@ from tir_kernels.bench.cases.flex import AGAINST_FLEX, AGAINST_OURS, SMALL_CALLS
 from tir_kernels.bench.cases.paged import CONTIGUOUS
 from tir_kernels.bench.meters import Meter
 from tir_kernels.specs.formats import NAMED
+from tir_kernels.specs.scaled import SCALINGS
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def grouped(title: str, groups: dict[str, list], meter: Meter = meters.GRAPH_TIM
 GEMM = [(1024, 1024, 1024), (4096, 4096, 4096), (8192, 8192, 8192), (2048, 14336, 4096)]
 GEMM_ODD = [(4097, 4097, 4097), (4104, 4104, 4104), (16, 4096, 4096), (128, 128, 65536)]
 GEMM_FP32 = MatmulCase(4096, 4096, 4096, dtype=torch.float32)
+GEMM_FP8 = [(4096, 4096, 4096), (2048, 14336, 4096), (16, 14336, 4096)]
 LONG_ATTENTION = [AttentionCase(4, 2048 // dim, 4096, dim, causal) for dim in (64, 128) for causal in (False, True)]
 ATTENTION = [*LONG_ATTENTION, AttentionCase(4, 8, 4096, 256), AttentionCase(32, 16, 512, 64)]
 LAYERS = [(4096, 4096), (14336, 4096), (8192, 28672)]  # N, K
@@ -135,6 +138,10 @@ SUITES = {
     ),
     "gemm-odd": whole("unaligned, skinny and deep products", [MatmulCase(*shape) for shape in GEMM_ODD]),
     "gemm-fp32": grouped("float32 products", {"full precision": [GEMM_FP32], "TF32": [replace(GEMM_FP32, tf32=True)]}),
+    "fp8": grouped(
+        "products of 8-bit floats",
+        {f"by {scaling}": [ScaledCase(*shape, scaling) for shape in GEMM_FP8] for scaling in SCALINGS},
+    ),
     "gemm-autocast": whole("float32 operands under autocast", [MatmulCase(4096, 4096, 4096, autocast=True)]),
     "linear-gelu": whole(
         "linear, bias and GELU fused, against PyTorch's two calls",

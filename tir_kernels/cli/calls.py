@@ -54,6 +54,14 @@ def _quantized_linear(tensors: list[Tensor], options: Options) -> Any:
     return tk.quantized_linear(input, options.quantize(weight), *bias)
 
 
+def _scaled_matmul(tensors: list[Tensor], options: Options) -> Any:
+    """The dtype is that of the result and the bias. `other` is stored with K last, as a linear layer's weight is."""
+    input, other, input_scale, other_scale, *bias = tensors
+    a, b = (x.detach().to(torch.float8_e4m3fn) for x in (input, other))
+    b = b.mT.contiguous().mT if b.ndim == 2 else b
+    return tk.scaled_matmul(a, b, input_scale.float(), other_scale.float(), *bias, out_dtype=input.dtype)
+
+
 def _grouped_matmul(tensors: list[Tensor], options: Options) -> Any:
     input, other = tensors
     return tk.grouped_matmul(input, other, other.new_zeros(len(other), dtype=torch.int32))
@@ -86,6 +94,9 @@ BUILT_IN = {
     ),
     "quantized_linear": CallSyntax(
         (2, 3), "input, weight and perhaps bias, such as 1x4096 14336x4096", _quantized_linear
+    ),
+    "scaled_matmul": CallSyntax(
+        (4, 5), "input, other, their scales and perhaps bias, such as 16x4096 4096x14336 16x1 1x14336", _scaled_matmul
     ),
     "grouped_matmul": CallSyntax((2,), "input and other, such as 8192x4096 8x4096x14336", _grouped_matmul),
     "moe": CallSyntax((4,), MOE_OPERANDS, _moe),

@@ -16,6 +16,8 @@ from torch.distributed.tensor.experimental import register_sharding
 
 from tir_kernels.ops.attention.backward import Gradients, parse
 from tir_kernels.ops.attention.problem import Problem
+from tir_kernels.ops.scaled import scaling_of
+from tir_kernels.specs.scaled import BY_BLOCK
 
 Placements = list[Placement | None]
 Strategy = tuple[Placements, Placements]  # of the outputs, and of the arguments
@@ -60,6 +62,20 @@ def gemm_strategies(*arguments: Any) -> list[Strategy]:
             strategies.append((Shard(rank + axis), [along(a, axis, size), along(b, axis, size)]))
     if activation is None:
         strategies += [(Partial(), [Shard(a.ndim - 1), Shard(b.ndim - 1), Partial()])]
+    return [([output], given(arguments, inputs)) for output, inputs in strategies]
+
+
+@rule(torch.ops.tir_kernels.scaled_matmul.default)
+def scaled_matmul_strategies(*arguments: Any) -> list[Strategy]:
+    """A rank's share of the columns need not be whole blocks, so with scales by block only the rows are sharded."""
+    a, b, a_scale, b_scale, bias, *_ = arguments
+    M, N = a.shape[0], b.shape[1]
+    strategies: list[tuple[Placement, list[Placement]]] = [
+        (REPLICATED, []),
+        (Shard(0), [Shard(0), REPLICATED, along(a_scale, -2, M)]),
+    ]
+    if scaling_of(a, b, a_scale, b_scale) != BY_BLOCK:
+        strategies.append((Shard(1), [REPLICATED, Shard(1), REPLICATED, along(b_scale, -1, N), along(bias, -1, N)]))
     return [([output], given(arguments, inputs)) for output, inputs in strategies]
 
 

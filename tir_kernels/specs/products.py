@@ -25,6 +25,10 @@ class GemmConfig(TensorCoreConfig):
     group: int = 8  # rows of tiles that are launched together, to share their operands in L2
     staged: bool = False  # each step is summed apart, then added
     cluster: int = 1  # if specialized: thread blocks, one below the other, that share their loads of B
+    # For `ScaledGemm`. Strips of the tile's columns take turns at the tensor cores, so that a step's sums of only one
+    # need registers beside the totals.
+    strips: int = 1
+    swapped: bool = False  # it computes B A^T, since wgmma's left operand has 64 rows and its right one as few as 8
 
     @property
     def threads(self) -> int:

@@ -7,6 +7,7 @@ from tir_kernels.bench.cases.experts import GroupedCase, MoeCase
 from tir_kernels.bench.cases.paged import PagedCase
 from tir_kernels.bench.cases.products import LinearCase, MatmulCase
 from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
+from tir_kernels.bench.cases.scaled import ScaledCase
 
 __all__ = [
     "AttentionCase",
@@ -24,6 +25,7 @@ __all__ = [
     "PagedCase",
     "QuantizedCase",
     "RepackCase",
+    "ScaledCase",
     "TrainingStepCase",
     "WeightFormat",
 ]

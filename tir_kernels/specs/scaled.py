@@ -1,0 +1,38 @@
+"""The spec of the product of 8-bit floats."""
+
+from dataclasses import dataclass
+
+from tir_kernels.specs.kernel import BYTES, E4M3, FLOAT8, FLOATS, ROUNDING, one_of
+from tir_kernels.specs.products import GemmConfig, Product
+
+BY_TENSOR, BY_ROW, BY_BLOCK = SCALINGS = ("tensor", "row", "block")
+BLOCK = 128  # inputs that share a scale under BY_BLOCK, and outputs that do
+WIDENED = "float16"  # holds every value of both 8-bit floats
+
+
+@dataclass(frozen=True)
+class ScaledGemm(Product):
+    """A[M, K] times the transpose of B[N, K], each times its float32 scales, plus a bias. `dtype` is the result's."""
+
+    operator = "scaled_matmul"
+
+    scaling: str = one_of(SCALINGS, BY_TENSOR)
+    a_dtype: str = one_of((*FLOAT8, WIDENED), E4M3)
+    b_dtype: str = one_of((*FLOAT8, WIDENED), E4M3)
+    bias_dtype: str | None = one_of((*FLOATS, None), None)
+
+    def check(self) -> None:
+        if BYTES[self.a_dtype] != BYTES[self.b_dtype]:
+            raise ValueError(f"a_dtype is {self.a_dtype} and b_dtype {self.b_dtype}; they must have the same width")
+
+    def shared_bytes(self, config: GemmConfig) -> int:
+        ring = config.stages * config.slices * (config.rows + config.cols) * config.depth * BYTES[self.a_dtype]
+        sums = config.slices * config.rows * config.cols * 4
+        if config.specialized and config.swapped:
+            return config.specialized_bytes(0, ring, sums)
+        # Each strip of the tile loads a row of its columns' scales, and one of their biases.
+        by_column = [config.cols // config.strips * 4] * (2 * config.strips)
+        if config.specialized:
+            return config.specialized_bytes(config.threads // 32, ring, *by_column)
+        result = sums if config.slices > 1 else config.rows * config.cols * BYTES[self.dtype]
+        return max(ring, result) + sum(by_column) + ROUNDING
