@@ -80,6 +80,16 @@ def test_writing_quantizes_the_layer_anew_at_8_bits(write, mode):
     assert (values(quantized.weight) - expected).abs().max() <= expected.abs().max() / 250
 
 
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"format": "nf4"}, {"format": "fp8"}])
+def test_writing_to_a_layer_so_narrow_that_its_codes_keep_their_shape(options):
+    quantized = QuantLinear.from_linear(nn.Linear(32, 24, dtype=torch.float16), **options)
+    expected = quantized.weight + 0.01
+    with pytest.warns(UserWarning, match="now takes 8 bits"):
+        add_to_data(quantized)
+    assert (quantized.bits, quantized.format) == (8, None)
+    assert (values(quantized.weight) - expected).abs().max() <= expected.abs().max() / 200
+
+
 def test_halving_it_keeps_the_codes():
     quantized = layer()
     quantized.weight.div_(2)

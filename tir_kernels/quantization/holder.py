@@ -117,7 +117,7 @@ class Holder(nn.Module):
             new = distribute_like(new, old)
         new = new.to(old.words.device)
         # In place if it can be, since a captured CUDA graph keeps the old addresses.
-        if new.format == old.format and kind_of(new) == kind_of(old):
+        if kind_of(new) == kind_of(old):
             for name, tensor in old.tensors().items():
                 tensor.copy_(getattr(new, name))
             return
@@ -138,5 +138,6 @@ class Holder(nn.Module):
         self._hold(self.__dict__.pop("weight"))
 
 
-def kind_of(packed: Packed) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (tensor.shape, tensor.dtype) for name, tensor in packed.tensors().items()}
+def kind_of(packed: Packed) -> Packed:
+    """All but its tensors' values. Their shapes alone do not tell the bits: up to 32 inputs take one tile at 4 or 8."""
+    return packed.map(lambda tensor: (tensor.shape, tensor.dtype))
