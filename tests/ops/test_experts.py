@@ -415,6 +415,7 @@ def test_bad_options_are_named(device):
     for call, message in [
         (partial(tk.moe, *inputs, activation="swish"), "activation is 'swish'"),
         (partial(tk.moe, *inputs, activation=lambda gate, up: gate * x[0, 0]), "activation uses a tensor"),
+        (partial(tk.moe, *inputs, activation=torch.nn.functional.silu), "must give the whole gate"),
         (partial(tk.moe, *inputs, down_bias=x), "down_bias has shape"),
         (partial(tk.moe, *inputs, interleaved=1), "interleaved is 1"),
         (partial(tk.grouped_matmul, x, weights, offsets.long()), "offsets has dtype"),

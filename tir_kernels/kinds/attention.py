@@ -22,7 +22,7 @@ from tir_kernels.kinds.kind import (
     helper,
     register,
 )
-from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Kernel, Merge, RowsConfig, Spec
+from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Merge, RowsConfig, Spec
 from tir_kernels.specs.attention import SHORTEST_PART, WIDEST_IN_ONE_WARP, AttentionFeatures
 
 WIDEST_IN_REGISTERS = 576  # of a 16-bit head. A wider one's output makes a round trip through memory at each step.

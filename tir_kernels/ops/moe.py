@@ -169,7 +169,11 @@ def gate_arguments(activation: Any) -> tuple[str, tuple[Any, ...]]:
         checks.choice("activation", activation, ACTIVATIONS)
         return activation, ()
     captures = Captures(torch.device("cpu"))
-    text = trace(activation, "activation", ("float32", "float32"), "float32", captures)
+    try:
+        text = trace(activation, "activation", ("float32", "float32"), "float32", captures)
+    except (TypeError, ValueError) as error:  # most often it is a function of the gate alone, such as F.silu
+        advice = "activation must give the whole gate, as lambda gate, up: F.silu(gate) * up does"
+        raise type(error)(f"{error}\n{advice}") from None
     if captures.tensors:
         raise ValueError("activation uses a tensor; it may use only its two arguments and Python's numbers")
     return text, tuple(captures.numbers)

@@ -154,6 +154,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         name = RENAMED.get(name, name.removesuffix("_"))  # the backward formulas work in place
+        if name == "_local_scalar_dense":  # as when a function is given a value for one of its settings
+            raise UntraceableError("needs a Python number or bool of a value that is known only inside the kernel")
         result = func(*args, **kwargs) if func.is_view or name == "result_type" else None
         if name == "result_type" or (func.is_view and is_same_value(result, args[0])):
             return result
