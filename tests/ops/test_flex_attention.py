@@ -17,6 +17,7 @@ from tests.ops.tolerance import assert_attention, assert_same
 from tir_kernels import kinds, runtime
 from tir_kernels.bench.cases.flex import VARIANTS, mods_of
 from tir_kernels.compiler import listing
+from tir_kernels.kinds import block_sparse
 from tir_kernels.ops.attention import programs
 from tir_kernels.ops.attention.flex_operators import LISTS
 from tir_kernels.specs import CARDS, CPU
@@ -62,6 +63,56 @@ def test_large_blocks_in_any_order(device, block):
 @pytest.mark.parametrize(("block", "D"), [(64, 128), ((192, 64), 64)])
 def test_blocks_of_64_and_grouped_heads(device, block, D):
     assert_flex(qkv(device, 200, 260, D, Hkv=1), block_mask=document_mask(device, 200, 260, block=block))
+
+
+@pytest.fixture
+def mask_as_bits(device, monkeypatch):
+    monkeypatch.setattr(block_sparse, "FEWEST_SCORES_FOR_BITS", 0)
+    runtime.forget()
+    yield
+    runtime.forget()
+
+
+@pytest.mark.sanitize
+@pytest.mark.devices("hopper", "cuda")
+@pytest.mark.parametrize("block", [128, (256, 384)])
+def test_a_mask_turned_into_bits(device, mask_as_bits, block):
+    """First a formula that differs by batch and head. Then one that does not, under lists that do."""
+    assert_flex(qkv(device, 300, 420, B=2), block_mask=document_mask(device, 300, 420, B=2, prefix=130, block=block))
+    scattered = torch.rand(300, 420).to(device) < 0.3
+    mask = tk.create_block_mask(lambda b, h, i, j: j >= 384 * h, 1, 2, 300, 420, device, block)
+    lists = mask.kv_num_blocks + mask.full_kv_num_blocks, mask.to_dense().argsort(descending=True).int()
+    mask = pytorch.BlockMask.from_kv_blocks(
+        *lists, BLOCK_SIZE=block, mask_mod=lambda b, h, i, j: scattered[i, j], seq_lengths=(300, 420)
+    )
+    assert_flex(qkv(device, 300, 420), block_mask=mask, mask_mod=lambda b, h, i, j: scattered[i, j] & (j >= 384 * h))
+
+
+@exhaustive
+@pytest.mark.devices("simulator", "hopper", "cuda")
+@pytest.mark.parametrize(("block", "D", "deterministic"), [(64, 128, False), ((192, 64), 64, True), (128, 128, False)])
+def test_bits_under_other_tiles(device, mask_as_bits, block, D, deterministic):
+    mask = document_mask(device, 200, 260, block=block)
+    torch.use_deterministic_algorithms(deterministic)
+    try:
+        assert_flex(qkv(device, 200, 260, D, Hkv=1), scoring, [x.detach() for x in learnt(device)], mask)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("variant", "length", "has_bits"),
+    [("documents", 8192, True), ("documents", 512, False), ("documents", 2**18, False), ("causal", 8192, False)],
+)
+def test_bits_are_made_where_they_pay_and_are_small(variant, length, has_bits):
+    mask_mod = mods_of(variant, torch.zeros(1, 1), 128).mask
+    with runtime.using(dry_run := runtime.DryRun(CARDS["H200"], "sm_90a")):
+        mask = tk.create_block_mask(mask_mod, 1, 1, 70, 139, "cpu")
+        tk.flex_attention(*qkv(torch.device("cpu"), 70, 139, grad=False), block_mask=mask)
+    spec, _ = dry_run.calls[-1]
+    kernel = kinds.choose(spec, (2, 16, 16, length, length), dry_run.card, dry_run.arch)
+    assert kernel.spec.mask_bits == has_bits
+    assert kernel in kinds.kernels_for(spec, dry_run.card, dry_run.arch)
 
 
 @exhaustive

@@ -213,9 +213,9 @@ def hopper_regime(spec: Attention, sizes: Sizes, card: Card) -> str:
 
 def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> list[Spec]:
     if not any(config.split for config in configs):
-        return block_sparse.companions(spec)
+        return block_sparse.companions(spec, arch)
     divide = [DivideKeys("float32", spec.has_packed_queries, spec.layout == "varlen")] if spec.layout != "dense" else []
-    return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec)]
+    return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec, arch)]
 
 
 def successors(spec: AttentionFeatures) -> list[Spec]:
@@ -343,6 +343,7 @@ register(
         sm_90a=Backend(
             "tir_kernels.schedules.sm90.attention:schedule", programmable(hopper_configs), hopper_regime, WGMMA_SPACE
         ),
+        detour=block_sparse.detour,
         companions=companions,
         is_seldom=block_sparse.is_seldom,
         successors=successors,

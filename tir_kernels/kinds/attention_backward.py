@@ -103,7 +103,7 @@ def hopper_configs(spec: AttentionBackward, card: Card) -> dict[str, BackwardCon
 
 def companions(spec: AttentionBackward, configs: list[BackwardConfig], arch: str) -> list[Spec]:
     in_its_place = [replace(spec, gradients=names) for names in passes(spec, arch) if spec.gradients == "qkv" != names]
-    return ([*in_its_place, QueryGradient(spec.dtype)] if spec.adds_dq else []) + block_sparse.companions(spec)
+    return ([*in_its_place, QueryGradient(spec.dtype)] if spec.adds_dq else []) + block_sparse.companions(spec, arch)
 
 
 def on_gpu(spec: AttentionBackward, listed: Sequence[Spec]) -> list[Spec]:
@@ -185,6 +185,7 @@ register(
         sm_90a=Backend(
             "tir_kernels.schedules.sm90.attention:schedule_backward", programmable(hopper_configs), regime, WGMMA_SPACE
         ),
+        detour=block_sparse.detour,
         companions=companions,
         is_seldom=block_sparse.is_seldom,
         on_gpu=on_gpu,

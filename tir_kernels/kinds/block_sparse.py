@@ -1,22 +1,26 @@
 """Attention with a user's formulas or a block mask: its configs, and the small kernels that make and sort the lists."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from tir_kernels.kinds.kind import helper, register
+from tir_kernels.kinds.kind import Sizes, helper, register
 from tir_kernels.specs import (
+    BYTES,
     AttentionConfig,
     BackwardConfig,
     Card,
     ClassifyBlocks,
     Kernel,
+    PackMask,
     RowsConfig,
     SortBlocks,
     Spec,
 )
-from tir_kernels.specs.attention import BLOCK_UNITS, AttentionFeatures
+from tir_kernels.specs.attention import BATCH, BLOCK_UNITS, HEAD, AttentionFeatures
+from tir_kernels.specs.expression import CONSTANT, INPUT, NUMBER, READ, parse
 
 Configs = Callable[[Any, Card], dict[str, Any]]
 
@@ -29,6 +33,9 @@ DENSE_MASK = ClassifyBlocks(
 )
 SORT = SortBlocks("float32")
 DENSE_BLOCK = BLOCK_UNITS[-1]  # the size of the blocks that a dense mask is cut into
+# When it pays to turn a mask_mod into bits first: it reads a tensor or has more operations than a causal window, and
+# the call is long beside one more launch. The bits get no more memory than the output takes, or than MOST_BIT_BYTES.
+MOST_CHEAP_OPERATIONS, FEWEST_SCORES_FOR_BITS, MOST_BIT_BYTES = 4, 2**27, 2**25
 
 
 def with_formulas(usual: Configs, fit: Callable[[Any, Any, Card], Any]) -> Configs:
@@ -69,9 +76,42 @@ def fit_backward(config: BackwardConfig, spec: Any, card: Card) -> BackwardConfi
     return replace(config, rows=held, warp_rows=held // 16, warp_cols=2 if shares else config.warp_cols)
 
 
-def companions(spec: AttentionFeatures) -> list[Spec]:
+def is_costly(mask_mod: str | None) -> bool:
+    nodes = parse(mask_mod).nodes if mask_mod else ()
+    operations = [node.operation for node in nodes if node.operation not in (INPUT, CONSTANT, NUMBER, "cast")]
+    return READ in operations or len(operations) > MOST_CHEAP_OPERATIONS
+
+
+def distinct_masks(mask_mod: str, sizes: Sizes) -> list[int]:
+    """The batch and the heads, or 1 for one on which the formula does not depend."""
+    uses = parse(mask_mod).input
+    return [1 if uses(slot) is None else size for slot, size in zip((BATCH, HEAD), sizes, strict=False)]
+
+
+def with_bits(spec: AttentionFeatures) -> AttentionFeatures:
+    return replace(spec, mask_mod=None, mask_bits=True)
+
+
+def packer(spec: AttentionFeatures, mask_mod: str | None) -> PackMask:
+    group = spec.query_unit if spec.holds_keys else spec.key_unit
+    return PackMask("float32", mask_mod=mask_mod, group=group, by_key=spec.holds_keys)
+
+
+def detour(spec: AttentionFeatures, sizes: Sizes, card: Card, arch: str) -> AttentionFeatures:
+    """See `definitions.attention.mask_bits`. Memory is set aside for all of L x S, though few blocks are written."""
+    if arch == "cpu" or spec.mask_mod is None or not is_costly(spec.mask_mod):
+        return spec
+    B, H, _, L, S = sizes
+    bit_bytes = math.prod(distinct_masks(spec.mask_mod, sizes)) * L * S // 8
+    fits = bit_bytes <= max(B * H * L * spec.value_dim * BYTES[spec.dtype], MOST_BIT_BYTES)
+    return with_bits(spec) if fits and BLOCK_UNITS[-1] <= L and B * H * L * S >= FEWEST_SCORES_FOR_BITS else spec
+
+
+def companions(spec: AttentionFeatures, arch: str) -> list[Spec]:
     """Attention under a dense boolean mask follows lists at large sizes only, so either spec may need the other."""
     is_dense_mask = spec.mask == "bool" and spec.layout == "dense" and not spec.mask_by_row
+    if is_costly(spec.mask_mod) and arch != "cpu":
+        return [SORT, packer(spec, spec.mask_mod), with_bits(spec)]
     if not is_dense_mask:
         return [SORT] if spec.is_sparse else []
     unit = 0 if spec.is_sparse else DENSE_BLOCK
@@ -79,10 +119,11 @@ def companions(spec: AttentionFeatures) -> list[Spec]:
 
 
 def is_seldom(spec: AttentionFeatures, kernel: Kernel) -> bool:
-    return not spec.is_sparse and kernel.spec in companions(spec)
+    return not spec.is_sparse and kernel.spec in companions(spec, kernel.arch)
 
 
-DEFINITIONS = "tir_kernels.definitions.attention.block_mask"
+DEFINITIONS = "tir_kernels.definitions.attention"
 IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
-register(helper(ClassifyBlocks, f"{DEFINITIONS}:classify_blocks", IN_ROWS, RowsConfig(1, 128, parts=32)))
-register(helper(SortBlocks, f"{DEFINITIONS}:sort_blocks", IN_ROWS, RowsConfig(1, 128, parts=16)))
+register(helper(ClassifyBlocks, f"{DEFINITIONS}.block_mask:classify_blocks", IN_ROWS, RowsConfig(1, 128, parts=32)))
+register(helper(PackMask, f"{DEFINITIONS}.mask_bits:pack_mask", IN_ROWS, RowsConfig(1, 128, parts=4)))
+register(helper(SortBlocks, f"{DEFINITIONS}.block_mask:sort_blocks", IN_ROWS, RowsConfig(1, 128, parts=16)))

@@ -1,6 +1,6 @@
 """Specs and configs of attention and its helper kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tir_kernels.specs.expression import READ, expression_field, parse
 from tir_kernels.specs.kernel import BYTES, FLOATS, Config, Spec, TensorCoreConfig, one_of
@@ -12,6 +12,7 @@ SHORTEST_PART = 256  # keys: fewer are not worth a thread block of their own
 TABLE_COLUMNS = 4  # of the tables that say how keys are split
 SUM_TILE = 8  # the side of the tiles in which dq is summed
 BLOCK_UNITS = (64, 128)  # a block mask's sizes are multiples of the first. Those of the second allow larger tiles.
+WAYS = 4  # the threads to which mma deals a row's columns, pair by pair
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)  # the slots of a `score_mod`'s inputs. A `mask_mod` has them too.
 PEAK, SUM, DELTA = range(3)  # what the backward pass knows of a query
 ROW_FACTS = 4  # floats a query: one 16-byte copy
@@ -87,7 +88,7 @@ class BackwardConfig(TensorCoreConfig):
         return self.columns if self.chunk else head_dim
 
     def shared_bytes(self, spec: "AttentionBackward") -> int:
-        item, scores, by_keys = BYTES[spec.dtype], self.rows * self.cols, spec.gradients not in ("q", "mask")
+        item, scores, by_keys = BYTES[spec.dtype], self.rows * self.cols, spec.holds_keys
         both, facts = (
             sum(loaded_width(dim, self.padded) for dim in (spec.head_dim, spec.value_dim)),
             (self.cols if by_keys else self.rows) * ROW_FACTS * 4,
@@ -129,10 +130,16 @@ class AttentionFeatures(Spec):
     # Under a block mask: the largest of BLOCK_UNITS that divides its blocks' sizes, which the tiles must divide.
     query_unit: int = one_of((0, *BLOCK_UNITS), 0, keyword=True)
     key_unit: int = one_of((0, *BLOCK_UNITS), 0, keyword=True)
+    mask_bits: bool = field(default=False, kw_only=True)  # in place of a mask_mod, it reads what `PackMask` wrote
 
     # Fields of the forward pass alone.
     shared_values = False
     packed_queries = False
+
+    @property
+    def holds_keys(self) -> bool:
+        """Whether a thread block holds keys and scans queries."""
+        return False
 
     @property
     def has_packed_queries(self) -> bool:
@@ -146,8 +153,8 @@ class AttentionFeatures(Spec):
     def check(self) -> None:
         if self.mask not in (None, "bool", self.dtype, "float32"):
             raise ValueError(f"mask is {self.mask}, but must be bool, float32 or the dtype, {self.dtype}")
-        if not self.is_sparse == (self.key_unit > 0) >= (self.mask_mod is not None):
-            raise ValueError("query_unit and key_unit go together, and mask_mod needs them")
+        if not self.is_sparse == (self.key_unit > 0) >= (self.mask_mod is not None or self.mask_bits):
+            raise ValueError("query_unit and key_unit go together, and mask_mod and mask_bits need them")
         if (self.is_sparse or self.score_mod) and self.layout != "dense":
             raise ValueError("a score_mod or a block mask is given, so layout must be dense")
 
@@ -201,6 +208,10 @@ class AttentionBackward(AttentionFeatures):
         return tuple(slot for slot in range(self.learnt.bit_length()) if self.learnt >> slot & 1)
 
     @property
+    def holds_keys(self) -> bool:
+        return self.gradients not in ("q", "mask")
+
+    @property
     def adds_dq(self) -> bool:
         """Whether it holds keys, and adds each step's share of dq to float32 sums, in no fixed order."""
         return self.gradients in ("qk", "qkv")
@@ -251,6 +262,22 @@ class ClassifyBlocks(Spec):
     config_type = RowsConfig
 
     mask_mod: str | None = expression_field()  # None hides nothing
+
+
+@dataclass(frozen=True)
+class PackMask(Spec):
+    """A mask_mod's values in the partial blocks, as bits. Its dtype means nothing."""
+
+    operator = "pack_mask"
+    config_type = RowsConfig
+
+    mask_mod: str | None = expression_field()
+    group: int = one_of(BLOCK_UNITS, BLOCK_UNITS[-1])  # the unit of the side that attention scans
+    by_key: bool = False  # for a kernel that holds keys
+
+    def check(self) -> None:
+        if self.mask_mod is None:
+            raise ValueError("mask_mod is missing")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tir_kernels.definitions.attention.dropout import Dropout
 from tir_kernels.definitions.attention.rescale import Rescale, store_lse, store_statistics
 from tir_kernels.definitions.attention.sequences import Batch, Entry, Rows
 from tir_kernels.definitions.attention.sinks import Sinks
-from tir_kernels.definitions.attention.softmax import HEADROOM, SLACK, WAYS, Softmax, row_sums
+from tir_kernels.definitions.attention.softmax import HEADROOM, SLACK, Softmax, row_sums
 from tir_kernels.definitions.attention.sparsity import BlockLists
 from tir_kernels.definitions.attention.split import even_slot, looked_up
 from tir_kernels.definitions.attention.tile import Tile
@@ -35,7 +35,7 @@ from tir_kernels.definitions.blocks import (
     transposed,
 )
 from tir_kernels.specs import Attention, AttentionConfig
-from tir_kernels.specs.attention import loaded_width
+from tir_kernels.specs.attention import WAYS, loaded_width
 
 
 def attention(spec: Attention, config: AttentionConfig) -> PrimFunc:

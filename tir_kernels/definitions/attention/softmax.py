@@ -8,8 +8,8 @@ from tvm.tirx import Buffer
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.rescale import LOWEST
 from tir_kernels.definitions.blocks import Index, View, add_up, compute, f32, fold, lazy_rescale, temporary
+from tir_kernels.specs.attention import WAYS
 
-WAYS = 4  # a row's weights go, pair by pair, into this many partial sums, which meet only at the end
 SLACK = 8.0  # a row's peak moves only once a weight would pass 2^8, so earlier results seldom need rescaling
 # Weights are kept 2^this smaller than they are, and so is the output until it is divided by their sum. Or values near
 # the top of float32's range would overflow it. bfloat16 needs only 8 of a sum's bits, so subnormal sums leave it room
@@ -19,7 +19,7 @@ MODEST = 256.0  # an exponent up to this size is rounded by less than 2^-16
 
 
 def column(way: Expr, n: Index) -> Expr:
-    """The nth of the columns that go into one partial sum."""
+    """The nth of a way's columns. A row's weights go into a partial sum for each way, which meet only at the end."""
     return (n // 2 * WAYS + way) * 2 + n % 2
 
 

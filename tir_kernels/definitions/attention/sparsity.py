@@ -14,7 +14,6 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions.attention.sequences import checked, integers
 from tir_kernels.definitions.blocks import let, narrow, scalar, sizes
-from tir_kernels.definitions.operations import divide_by_inverse
 
 
 def lists(name: str, dimensions: int) -> Buffer:
@@ -39,7 +38,6 @@ class BlockLists:
         self.indices = lists("PartialIndices", 4), lists("FullIndices", 4)
         self.has_full = scalar("has_full", "int32")  # if not, the partial lists are passed for the full ones too
         self.tiles_per_block, self.steps_per_block = scalar("tiles_per_block", "int32"), scalar("block_steps", "int32")
-        self.inverse = scalar("block_steps_inverse", "int32"), scalar("block_steps_shift", "int32")
         self.scanned_blocks = scalar("scanned_blocks", "int32")
         self.is_by_head = narrow(self.counts[0].shape[1])[0] > 1
         if is_sorted:
@@ -74,7 +72,7 @@ class Line:
     def step(self, n: Expr) -> tuple[Expr, Expr]:
         """The step's first position, and whether its block is full. A block that does not exist lies past the end."""
         lists, (partial_indices, full_indices) = self.lists, self.lists.indices
-        entry = let("entry", divide_by_inverse(n, *lists.inverse))
+        entry = let("entry", T.truncdiv(n, lists.steps_per_block))
         is_full = tirx.GE(entry, self.partial)
         listed = T.if_then_else(
             is_full, nearest(full_indices, *self.at, entry - self.partial), nearest(partial_indices, *self.at, entry)

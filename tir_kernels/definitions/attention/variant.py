@@ -10,6 +10,7 @@ from tvm.tirx import Buffer
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention import formulas
+from tir_kernels.definitions.attention.mask_bits import MaskBits
 from tir_kernels.definitions.attention.mods import Mods
 from tir_kernels.definitions.attention.rescale import LOG2_E
 from tir_kernels.definitions.attention.sequences import Batch, Entry
@@ -94,6 +95,7 @@ class Variant:
         # Under a block mask, a boolean mask is applied only in the blocks that are not full, as a `mask_mod` is.
         self.partial_mask = Mask(spec, batch) if spec.mask == "bool" and spec.is_sparse else None
         self.changes += [Mask(spec, batch)] if spec.mask and not self.partial_mask else []
+        self.mask_bits = MaskBits(spec) if spec.mask_bits else None
         self.scaled = spec.scales_scores
         self.unit = f32(1) if self.scaled else self.scale
         self.gain = self.unit * LOG2_E
@@ -102,13 +104,14 @@ class Variant:
 
     def band(self, entry: Entry) -> Band:
         diagonal = (entry.S - entry.L) * self.bottom_right
-        is_open = self.mods.mask is not None  # `flex_attention` has no causality or window but its `mask_mod`
+        # `flex_attention` has no causality or window but its `mask_mod`.
+        is_open = self.mods.mask is not None or self.mask_bits is not None
         return Band(entry, let("low", diagonal - self.before), let("high", diagonal + self.after), is_open)
 
     def on(self, tile: Tile) -> Callable[[Buffer | View], Logits]:
         """Loads what the tile needs. The function that it gives turns q . k into logits."""
         changes = [change.on(tile) for change in self.changes]
-        visible = self.partial_mask.elements(tile) if self.partial_mask else self.mods.visible(tile)
+        visible = self.partial_mask.elements(tile) if self.partial_mask else (self.mask_bits or self.mods).visible(tile)
 
         def logits(dots: Buffer | View) -> Logits:
             scores: list[Buffer | View] = [dots]

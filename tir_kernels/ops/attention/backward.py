@@ -147,7 +147,7 @@ class Kernels:
         names = "".join(grads)
         fields, extras = self.extras(names)
         launcher = self.select(names, **fields)
-        extras |= self.program.arguments(launcher.config, self.problem, holds_keys=names != "q")
+        extras |= self.program.arguments(launcher, self.problem)
         spec: Any = launcher.kernel.spec
         summed = list(grads) if launcher.config.split else ["q"] if spec.adds_dq else []
         sums = {

@@ -37,7 +37,7 @@ def launch(
     if is_packed:
         inputs |= {"QOffsets": query_offsets, "longest_L": problem.longest_query}
     launcher = runtime.select(spec, problem.sizes, results.out.device)
-    inputs |= program.arguments(launcher.config, problem, is_sorted=not launcher.config.split)
+    inputs |= program.arguments(launcher, problem, is_sorted=not launcher.config.split)
     if launcher.config.split:
         decode(launcher, problem, inputs, results)
         return

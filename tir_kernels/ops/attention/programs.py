@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from tir_kernels import runtime
-from tir_kernels.kinds.block_sparse import DENSE_BLOCK, DENSE_MASK, SORT
+from tir_kernels.kinds.block_sparse import DENSE_BLOCK, DENSE_MASK, SORT, distinct_masks, packer
 from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops.attention.problem import Problem
 from tir_kernels.ops.tracer import kernel_arguments
-from tir_kernels.ops.tracer.arguments import integer_inverse
-from tir_kernels.specs import ClassifyBlocks
-from tir_kernels.specs.attention import BLOCK_UNITS
+from tir_kernels.specs import ClassifyBlocks, PackMask
+from tir_kernels.specs.attention import BLOCK_UNITS, WAYS
 from tir_kernels.specs.expression import SMALL
 
 # When it pays to find a dense mask's empty and full blocks. An element of the mask costs the scan about half of what a
@@ -29,6 +28,32 @@ class Lists(NamedTuple):
     partial_indices: Any
     full_counts: Any
     full_indices: Any
+
+
+class Side(NamedTuple):
+    """A block mask as one kernel follows it: the lengths that it holds and scans, and a block's size along each."""
+
+    lists: Lists
+    held: int
+    scanned: int
+    held_block: int
+    scanned_block: int
+
+    def arguments(self, rows: int, cols: int) -> dict[str, Any]:
+        """Of `BlockLists`, for tiles that hold `rows` positions and scan `cols` at a time."""
+        lists, steps = self.lists, cover(min(self.scanned_block, self.scanned), cols)
+        has_full = lists.full_counts is not None
+        full_counts, full_indices = lists[2:] if has_full else lists[:2]
+        return {
+            "PartialCounts": lists.partial_counts,
+            "PartialIndices": lists.partial_indices,
+            "FullCounts": full_counts,
+            "FullIndices": full_indices,
+            "has_full": int(has_full),
+            "tiles_per_block": cover(min(self.held_block, self.held), rows),
+            "block_steps": steps,
+            "scanned_blocks": cover(self.scanned, self.scanned_block),
+        }
 
 
 class Program(NamedTuple):
@@ -48,29 +73,41 @@ class Program(NamedTuple):
         sides = dict(zip(("query_unit", "key_unit"), units, strict=False))
         return {"score_mod": self.score_mod, "mask_mod": self.mask_mod, **sides}
 
-    def arguments(self, config: Any, problem: Problem, holds_keys: bool = False, is_sorted: bool = True) -> dict:
-        """What a kernel of this config takes. It launches the kernel that sorts the lines."""
-        named = kernel_arguments((self.score_mod, self.mask_mod), self.tensors, self.numbers)
-        lists, way = (self.by_keys, -1) if holds_keys else (self.by_queries, 1)
-        if lists is None:
+    def arguments(self, launcher: runtime.Launcher, problem: Problem, is_sorted: bool = True) -> dict[str, Any]:
+        """What this kernel takes. It launches those that sort the lines and that turn the mask into bits."""
+        spec: Any = launcher.kernel.spec
+        named = kernel_arguments((self.score_mod, spec.mask_mod), self.tensors, self.numbers)
+        if not spec.is_sparse:
             return named
-        (held, scanned), (held_block, scanned_block) = problem.sizes[3:][::way], self.block[::way]
-        steps = cover(min(scanned_block, scanned), config.cols)
-        has_full = lists.full_counts is not None
-        full_counts, full_indices = lists[2:] if has_full else lists[:2]
-        named |= {"PartialCounts": lists.partial_counts, "PartialIndices": lists.partial_indices}
-        named |= {"FullCounts": full_counts, "FullIndices": full_indices, "has_full": int(has_full)}
-        named |= {"tiles_per_block": cover(min(held_block, held), config.rows), "block_steps": steps}
-        named |= {"scanned_blocks": cover(scanned, scanned_block), **integer_inverse("block_steps", steps)}
+        side = self.side(problem, spec.holds_keys)
+        named |= side.arguments(launcher.config.rows, launcher.config.cols)
+        if spec.mask_bits:
+            named["MaskBits"] = self.mask_bits(packer(spec, self.mask_mod), side, problem)
         if is_sorted:
-            lines = cover(held, held_block)
-            tiles, order = lines * named["tiles_per_block"], lists.partial_counts
+            lines = cover(side.held, side.held_block)
+            tiles, order = lines * named["tiles_per_block"], side.lists.partial_counts
             # Tiles that all run at once need no order, which saves a small call a launch.
             has_order = math.prod(problem.sizes[:2]) * tiles > runtime.card_of(order.device).multiprocessors
             if has_order:
-                order = sort(*(counts[:, :, None, :lines] for counts in (order, full_counts)))[1][:, :, 0]
+                order = sort(*(counts[:, :, None, :lines] for counts in (order, named["FullCounts"])))[1][:, :, 0]
             named |= {"Order": order, "has_order": int(has_order), "held_tiles": tiles}
         return named
+
+    def side(self, problem: Problem, holds_keys: bool) -> Side:
+        lists, way = (self.by_keys, -1) if holds_keys else (self.by_queries, 1)
+        assert lists is not None
+        return Side(lists, *problem.sizes[3:][::way], *self.block[::way])
+
+    def mask_bits(self, spec: PackMask, side: Side, problem: Problem) -> Tensor:
+        assert self.mask_mod is not None
+        counts, distinct = side.lists.partial_counts, distinct_masks(self.mask_mod, problem.sizes)
+        bits = runtime.scratch(counts.new_empty(*distinct, cover(side.scanned, spec.group), side.held, WAYS))
+        listed = (max(sizes) for sizes in zip(*(x.shape[:2] for x in side.lists[:2]), strict=True))
+        B, H = map(min, map(max, distinct, listed), problem.sizes)
+        launcher = runtime.select(spec, (), bits.device)
+        formula = kernel_arguments([self.mask_mod], self.tensors, self.numbers)
+        launcher(MaskBits=bits, B=B, H=H, **formula, **side.arguments(launcher.config.cols // WAYS, spec.group))
+        return bits
 
 
 def sort(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:

@@ -51,11 +51,6 @@ def inverse(divisor: Node, value: Any) -> dict[str, Any]:
         return {f"{name}_inverse": 1 / value if value else math.copysign(math.inf, value)}
     if not 0 < value <= SMALL:
         raise ValueError(f"a formula divides by {value}, but was traced for a divisor from 1 to {SMALL}")
-    return integer_inverse(name, value)
-
-
-def integer_inverse(name: str, value: int) -> dict[str, Any]:
-    """For `definitions.operations.divide_by_inverse`."""
-    shift = (value - 1).bit_length()
+    shift = (value - 1).bit_length()  # see `definitions.operations.divide_by_inverse`
     multiplier = -(-(2 ** (31 + shift)) // value)  # from 2^31 to 2^32 - 1, and passed as the int32 of the same bits
     return {f"{name}_inverse": multiplier - 2**32, f"{name}_shift": shift}
