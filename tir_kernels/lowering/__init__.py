@@ -35,7 +35,7 @@ def lower_kernel(func: PrimFunc) -> PrimFunc:
     specialized = any(mark(loop, marks.RING) for loop in find(body, For))
     body, pool = (hopper.specialize if specialized else pipeline_copies)(body, threads)
     pool.check_budget(func.attrs.get(marks.SHARED_BUDGET))
-    body = searches.expand_searches(body)
+    body = searches.expand_searches(lookups.look_up_first(body))
     for step in (
         instructions.choose_instructions,
         copies.add_fallbacks,
