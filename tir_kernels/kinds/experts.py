@@ -307,6 +307,6 @@ register(
 )
 IN_ROWS, IN_FRAGMENTS = f"{STREAMS}:schedule_in_rows", f"{STREAMS}:schedule_in_fragments"
 register(helper(Route, "tir_kernels.definitions.routing:route", IN_ROWS, RowsConfig(1, 256, warps=8, parts=16)))
-register(helper(Combine, "tir_kernels.definitions.routing:combine", IN_ROWS, RowsConfig(1, 512, parts=8)))
+register(helper(Combine, "tir_kernels.definitions.routing:combine", IN_ROWS, RowsConfig(1, 1024, parts=8)))
 register(helper(Gate, "tir_kernels.definitions.gates:gate", IN_FRAGMENTS, RowsConfig(64, 64)))
 register(helper(GateBackward, "tir_kernels.definitions.gates:gate_backward", IN_FRAGMENTS, RowsConfig(64, 64)))

@@ -75,8 +75,10 @@ def mma_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
     if spec == aligned(spec):
         tiles[SKINNY] = fit(GemmConfig(16, 32, line, slices=4, stages=4), 4.4)
         tiles["128 x 256"] = Tile(GemmConfig(128, 256, line, 2, 4), 71)
-    if spec == aligned(spec) and is_float32 and not spec.tf32:  # three passes of a whole line would spill registers
-        tiles["128 x 256"] = Tile(GemmConfig(128, 256, line // 2, 2, 4, stages=4), 71)
+    if spec == aligned(spec) and is_float32 and not (spec.tf32 or spec.a_transposed):
+        # Three passes leave few registers. In these layouts the largest tile spills them, and is slower than this one.
+        tiles["128 x 128"] = Tile(GemmConfig(128, 128, line // 2, 2, 2, stages=4), 35)
+        del tiles["128 x 256"]
     if spec == aligned(spec) and not is_float32:
         tiles["32 x 64"] = fit(GemmConfig(32, 64, line, 1, 2, slices=2, stages=4), 9.4)
         tiles["64 x 64"] = fit(GemmConfig(64, 64, line, 1, 2, slices=2, stages=4), 13.5)
