@@ -27,12 +27,16 @@ def copy_in(sch: Schedule, name: str, warps: Warps, how: str = marks.ASYNC) -> L
     """A load, in the widest vectors that its tensor's alignment allows: by cp.async, or THROUGH_REGISTERS."""
     block = block_of(sch, name)
     _, element, _ = block.body.value.args  # if inside, then the element, else zero
-    source, alignment = accesses(element, "global")[0].source, int(block.annotations.get(ALIGNMENT, VECTOR))
-    nest = move_tile(sch, name, warps, item_bytes(source), alignment)
+    source = accesses(element, "global")[0].source
+    nest = move_tile(sch, name, warps, item_bytes(source), alignment_of(sch, name))
     sch.annotate(nest, marks.COPY, how)
     if is_gather(sch, name):
         sch.annotate(nest, marks.GATHER, 1)
     return nest
+
+
+def alignment_of(sch: Schedule, load: str) -> int:
+    return int(block_of(sch, load).annotations.get(ALIGNMENT, VECTOR))
 
 
 def is_gather(sch: Schedule, name: str) -> bool:

@@ -11,7 +11,7 @@ from tir_kernels.intrinsics.warp import GROUP, SHARED, THREADS
 from tir_kernels.intrinsics.wgmma import depth_of, wgmma
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import item_bytes, mentions
-from tir_kernels.schedules.memory import is_gather
+from tir_kernels.schedules.memory import alignment_of, is_gather
 from tir_kernels.schedules.roles import (
     Blocks,
     blocks_in_scans,
@@ -40,14 +40,15 @@ from tir_kernels.specs.kernel import LINE, VECTOR
 def load_by_tma(sch: Schedule, blocks: Blocks, stages: int, held: int = 1) -> None:
     """Loads in a scan get a ring of `stages` tiles, and the others one of `held`."""
     for load in blocks.loads:
-        nest = gather(sch, load) if is_gather(sch, load) else sch.get_loops(load)[0]
+        is_box = not is_gather(sch, load) and alignment_of(sch, load) == VECTOR
+        nest = sch.get_loops(load)[0] if is_box else gather(sch, load)
         sch.annotate(nest, marks.RING, stages if load in blocks.in_scans else held)
 
 
 def gather(sch: Schedule, load: str) -> LoopRV:
-    """TMA cannot gather rows, so the producer's whole warpgroup copies them by cp.async, in whole lines."""
+    """TMA can neither gather rows nor read unaligned ones. The producer's whole warpgroup copies those by cp.async."""
     (*slices, rows, cols), item = sch.get_loops(load), item_bytes(written(sch, load))
-    turn, vector = in_rows(sch, rows, cols, GROUP, VECTOR // item, LINE // item)
+    turn, vector = in_rows(sch, rows, cols, GROUP, alignment_of(sch, load) // item, LINE // item)
     sch.vectorize(vector)
     unroll(sch, *slices)
     nest = (*slices, turn)[0]

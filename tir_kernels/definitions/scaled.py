@@ -4,7 +4,7 @@ The codes are multiplied as they are, and the scales apply to their sums: a bloc
 or a tensor's at the end.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm.ir import Expr
@@ -12,9 +12,9 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.blocks import Formula, Index, count, let, narrow, read_nearest, scan, sizes, tensor, tiles
+from tir_kernels.definitions.blocks import Formula, Index, View, count, let, narrow, read_nearest, scan, sizes, tensor, tiles
 from tir_kernels.definitions.gemm import Loader, Operand, Steps, first_row
-from tir_kernels.specs import GemmConfig
+from tir_kernels.specs import BYTES, GemmConfig
 from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, BY_ROW, BY_TENSOR, ScaledGemm
 
 
@@ -26,50 +26,64 @@ class Strip(NamedTuple):
     sums: Buffer
 
 
-class BlockScales:
-    """The scales that a step's sums take. They are state of the scan, so that each is read a step before its use."""
+class Step(NamedTuple):
+    """What all strips share in one step of the main loop."""
 
-    def __init__(self, steps: Steps, a_scale: Formula, b_scales: Sequence[Formula]) -> None:
-        """a_scale(i, block) is that of the tile's row i in a block along K. Each strip has one b_scale(block)."""
-        config, self.steps = steps.config, steps
-        self.formulas = [a_scale, *(lambda i, block, scale=scale: scale(block) for scale in b_scales)]
-        # A thread can hold a value for each row of its sums, but not for each column: that takes a whole tile.
-        shape = (*steps.slices, *((config.cols, config.rows) if config.swapped else (config.rows,)))
-        self.tiles = [blocks.temporary("scale", shape) for _ in self.formulas]
-        self.read(self.tiles, T.int32(0))
-
-    def read(self, targets: Sequence[Buffer], step: Expr) -> None:
-        def block(at: Sequence[Expr]) -> Expr:
-            return self.steps.piece(step, at[: len(self.steps.slices)]) * self.steps.config.depth // BLOCK
-
-        for target, scale in zip(targets, self.formulas, strict=True):
-            blocks.assign(target, lambda *at, scale=scale: scale(at[-1], block(at)))
-
-    def factor(self, strip: int, *at: Expr) -> Expr:
-        """Of element `at` of a strip's sums."""
-        a, b = (tile[at[: len(tile.shape)]] for tile in (self.tiles[0], self.tiles[1 + strip]))
-        return a * b
+    a: View
+    factors: Sequence[Formula] = ()  # for each strip, the scale of an element of its sums; none if that is 1
 
 
-def accumulate(steps: Steps, load_a: Loader, strips: Sequence[Strip], scales: BlockScales | None) -> None:
+def accumulate(steps: Steps, begin: Callable[[Expr], Step], strips: Sequence[Strip]) -> None:
     """The main loop.
 
     Hopper's tensor cores add the products of 8-bit floats in only 14 bits. So with `config.staged` they start from zero
     in each step, and that step's sums are promoted: added to the float32 totals by ordinary instructions.
+
+    A strip is loaded only after the one before it has been promoted. The wait for that load keeps ptxas from starting
+    its product any earlier, which would take registers that are not there.
     """
-    state = [*(strip.sums for strip in strips), *(scales.tiles if scales else ())]
-    with scan("depth", steps.count, *state) as (step, successors):
-        if scales:
-            scales.read(successors[len(strips) :], step + 1)
-        a = load_a(steps, step)
-        for n, (strip, new_sums) in enumerate(zip(strips, successors, strict=False)):
-            b = strip.load(steps, step)
-            operands = (b, a) if steps.config.swapped else (a, b)
-            if scales:
-                dots = blocks.product("dots", *operands)
-                blocks.assign(new_sums, lambda *at: strip.sums[at] + dots[at] * scales.factor(n, *at))  # noqa: B023
-            else:
-                blocks.product(new_sums, *operands, lambda *at: strip.sums[at], steps.config.staged)  # noqa: B023
+
+    def add(b: View, strip: Strip, new_sums: Buffer, factor: Formula | None) -> None:
+        operands = (b, a) if steps.config.swapped else (a, b)
+        if factor is None:
+            blocks.product(new_sums, *operands, lambda *at: strip.sums[at], steps.config.staged)
+        else:
+            dots = blocks.product("dots", *operands)
+            blocks.assign(new_sums, lambda *at: strip.sums[at] + dots[at] * factor(*at))
+
+    with scan("depth", steps.count, *(strip.sums for strip in strips)) as (step, new_sums):
+        first = strips[0].load(steps, step)  # beside the loads of `begin`, so that one barrier serves them all
+        a, factors = begin(step)
+        for number, strip in enumerate(strips):
+            b = strip.load(steps, step) if number else first
+            add(b, strip, new_sums[number], factors[number] if factors else None)
+
+
+def block_scales(source: Buffer, steps: Steps, step: Expr, first: Expr, rows: int) -> Buffer:
+    """Loads a step's scales for so many rows of `source`, which is [rows, blocks along K] with any strides."""
+    height, width = narrow(*source.shape)
+
+    def place(*at: Expr) -> tuple[Expr, Sequence[Index]]:
+        *lead, i, _ = at
+        block = steps.piece(step, lead) // (BLOCK // steps.config.depth)
+        return T.And(first + i < height, block < width), (first + i, block)
+
+    return blocks.load("scales", (*steps.slices, rows, 1), source, place, alignment=BYTES["float32"])
+
+
+def block_factors(a_scales: Buffer, b_scales: Buffer, config: GemmConfig) -> list[Formula]:
+    """A thread has few rows, so it works out their factors ahead of the products. Swapped, they are its columns'."""
+
+    def of_strip(number: int) -> Formula:
+        def of_row(*at: Expr) -> Expr:
+            return a_scales[(*at, 0)] * b_scales[(*at[:-1], number, 0)]
+
+        if config.swapped:
+            return lambda *at: of_row(*at[:-2], at[-1])
+        held = blocks.compute("factor", a_scales.shape[:-1], of_row)
+        return lambda *at: held[at[:-1]]
+
+    return [of_strip(number) for number in range(config.strips)]
 
 
 class Epilogue:
@@ -82,7 +96,7 @@ class Epilogue:
         a_shape, b_shape = {
             BY_TENSOR: ((1, 1), (1, 1)),
             BY_ROW: ((height, 1), (1, *sizes("padded_scales"))),
-            BY_BLOCK: ((height, *sizes("a_blocks")), sizes("b_blocks b_block_cols")),
+            BY_BLOCK: ((height, *sizes("a_blocks")), sizes("b_block_rows b_blocks")),
         }[spec.scaling]
         self.a_scale = tensor("AScale", a_shape, "float32", dense_rows=False)
         self.b_scale = tensor("BScale", b_shape, "float32", dense_rows=spec.scaling == BY_ROW)
@@ -104,22 +118,18 @@ class Epilogue:
         row = blocks.load("by_column", shape, source, lambda i, j: (left + j < length, (i, left + j)))
         return lambda j: row[0, j].astype("float32")
 
-    def row_factors(self, top: Expr) -> list[Formula]:
-        if self.spec.scaling == BY_BLOCK:
-            return []
-        factors = [self.by_row(lambda i: read_nearest(self.a_scale, top + i, 0))]
+    def row_scale(self, top: Expr) -> Formula | None:
         if self.spec.scaling == BY_TENSOR:
-            factors.append(self.by_row(lambda i: self.b_scale[0, 0]))
-        return factors
+            return self.by_row(lambda i: self.a_scale[0, 0] * self.b_scale[0, 0])
+        return self.by_row(lambda i: read_nearest(self.a_scale, top + i, 0)) if self.spec.scaling == BY_ROW else None
 
-    def finisher(self, row_factors: Sequence[Formula], left: Expr) -> Formula:
+    def finisher(self, row_scale: Formula | None, left: Expr) -> Formula:
         """Gives a function of (sum, i, j) for the strip that starts at column `left`."""
         column_scale = self.by_column(self.b_scale, left) if self.spec.scaling == BY_ROW else None
         bias = None if self.bias is None else self.by_column(self.bias, left)
 
         def finish(total: Expr, i: Expr, j: Expr) -> Expr:
-            for factor in row_factors:
-                total *= factor(i)
+            total = total * row_scale(i) if row_scale else total
             total = total * column_scale(j) if column_scale else total
             return total + bias(j) if bias else total
 
@@ -130,8 +140,8 @@ def scaled_gemm(spec: ScaledGemm, config: GemmConfig) -> PrimFunc:
     height, width = sizes("M N")
     M, N = narrow(height, width)
     rows, cols = config.rows, config.cols // config.strips
-    if spec.scaling == BY_BLOCK and (BLOCK % cols or BLOCK % config.depth):
-        raise ValueError(f"a step's strip of {cols} x {config.depth} would lie in more than one block of scales")
+    if spec.scaling == BY_BLOCK and (BLOCK % cols or BLOCK % config.depth or (config.strips > 1 and cols != BLOCK)):
+        raise ValueError(f"a step's strips of {cols} x {config.depth} would not each have one block of scales")
     with blocks.kernel("scaled_gemm") as builder:
         A, B, K = Operand("A", (), spec.a_dtype), Operand("B", (), spec.b_dtype), blocks.scalar("K", "int32")
         C, epilogue = tensor("C", (height, width), spec.dtype), Epilogue(spec, config, height)
@@ -143,12 +153,17 @@ def scaled_gemm(spec: ScaledGemm, config: GemmConfig) -> PrimFunc:
                 Strip(left, B.tiles((), cols, lambda j, left=left: left + j), blocks.zeros("sums", shape))
                 for left in lefts
             ]
-            scales = None
-            if spec.scaling == BY_BLOCK:
-                b_scales = [lambda k, left=left: read_nearest(epilogue.b_scale, k, left // BLOCK) for left in lefts]
-                scales = BlockScales(steps, lambda i, k: read_nearest(epilogue.a_scale, top + i, k), b_scales)
-            row_factors = epilogue.row_factors(top)
-            accumulate(steps, A.tiles((), rows, lambda i: top + i), strips, scales)
+
+            def begin(step: Expr) -> Step:
+                a = A.tiles((), rows, lambda i: top + i)(steps, step)
+                if spec.scaling != BY_BLOCK:
+                    return Step(a)
+                a_scales = block_scales(epilogue.a_scale, steps, step, top, rows)
+                b_scales = block_scales(epilogue.b_scale, steps, step, lefts[0] // BLOCK, config.strips)
+                return Step(a, block_factors(a_scales, b_scales, config))
+
+            row_scale = epilogue.row_scale(top)
+            accumulate(steps, begin, strips)
 
             def write(strip: Strip, finish: Formula) -> None:
                 def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
@@ -157,6 +172,6 @@ def scaled_gemm(spec: ScaledGemm, config: GemmConfig) -> PrimFunc:
                 total = steps.total(strip.sums, transposed=config.swapped)
                 blocks.store_rounded("out", (rows, cols), C, place, lambda i, j: finish(total(i, j), i, j))
 
-            for strip, finish in [(strip, epilogue.finisher(row_factors, strip.left)) for strip in strips]:
+            for strip, finish in [(strip, epilogue.finisher(row_scale, strip.left)) for strip in strips]:
                 write(strip, finish)
     return builder.get()

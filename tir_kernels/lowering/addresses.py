@@ -76,6 +76,8 @@ class Addresses:
         buffer, item = load.source, item_bytes(load.source)
         *outer, row, col = map(self.simplify, load.indices)
         (down, row), (across, col) = partition(row, self.is_distance), partition(col, self.is_constant)
+        if not isinstance(buffer.strides[-1], tirx.IntImm):  # its rows are not dense, so no column is a constant offset
+            across, col = T.int32(0), col + across
         moving, fixed = zip(*(partition(index, self.moves) for index in (*outer, row, col)), strict=True)
         origin = invariant(T.reinterpret("uint64", buffer.data) + (offset(buffer, fixed) * item).astype("uint64"))
         address, stride = origin + (offset(buffer, moving) * item).astype("uint64"), buffer.strides[-2].astype("int32")

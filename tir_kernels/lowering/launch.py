@@ -10,7 +10,7 @@ from tvm.sym import Analyzer
 from tvm.tirx import AttrStmt, Bind, BufferStore, For, IfThenElse, PrimFunc, Stmt
 
 from tir_kernels.definitions.blocks import UNEVEN
-from tir_kernels.intrinsics.warp import LOCAL, THREADS, WARP
+from tir_kernels.intrinsics.warp import GROUP, LOCAL, THREADS, WARP
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.ir import find, is_call, mark, rebuilt, sequence, statements, substitute, unsigned, when
 from tir_kernels.lowering.tiles import TileOrder
@@ -89,6 +89,8 @@ def dissolve(root: Stmt) -> tuple[Stmt, Launch]:
             digit = int(mark(stmt, THREADS)), int(stmt.extent)
             values[stmt.loop_var] = launch.digit(*digit) if digit[1] > 1 else 0
             return visit(stmt.body, [*dealt, digit] if digit[1] > 1 else dealt)
+        if mark(stmt, marks.RING) and mark(stmt, marks.GATHER):  # one warpgroup, the producer's, makes these moves
+            return rebuilt(stmt, visit(stmt.body, [(GROUP, threads // GROUP)]))
         if mark(stmt, marks.RING) or mark(stmt, marks.OUTGOING):  # no thread makes these elements' moves
             return rebuilt(stmt, visit(stmt.body, [(1, threads)]))
         if isinstance(stmt, For):

@@ -128,6 +128,8 @@ def compute(
         input_scale, other_scale = input_scale.expand(1, 1), other_scale.expand(1, 1)
     elif scaling == BY_ROW:
         input_scale, other_scale = input_scale.expand(M, 1), as_one_row(other_scale, N)
+    else:
+        other_scale = other_scale.mT
     bias_dtype = None if bias is None else name_of(bias.dtype)
     spec = scaled_spec(name_of(out_dtype), scaling, name_of(input_dtype), name_of(other_dtype), bias_dtype)
     launcher = runtime.select(spec, (1, M, N, K), out.device)

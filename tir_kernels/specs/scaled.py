@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tir_kernels.specs.kernel import BYTES, E4M3, FLOAT8, FLOATS, ROUNDING, one_of
+from tir_kernels.specs.cards import KIB
+from tir_kernels.specs.kernel import BYTES, E4M3, FLOAT8, FLOATS, LINE, ROUNDING, one_of
 from tir_kernels.specs.products import GemmConfig, Product
 
 BY_TENSOR, BY_ROW, BY_BLOCK = SCALINGS = ("tensor", "row", "block")
@@ -27,6 +28,9 @@ class ScaledGemm(Product):
 
     def shared_bytes(self, config: GemmConfig) -> int:
         ring = config.stages * config.slices * (config.rows + config.cols) * config.depth * BYTES[self.a_dtype]
+        if self.scaling == BY_BLOCK:  # a slot of each ring is whole lines
+            scales = (4 * count + -4 * count % LINE for count in (config.rows, config.strips))
+            ring += sum(size + -size % KIB for size in (config.stages * config.slices * each for each in scales))
         sums = config.slices * config.rows * config.cols * 4
         if config.specialized and config.swapped:
             return config.specialized_bytes(0, ring, sums)

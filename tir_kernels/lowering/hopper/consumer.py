@@ -77,14 +77,15 @@ class Consumer:
         self.running: list[Product] = []
         self.counters = {ring.state for ring in rings.all}
         products = [loop for loop in find(body, For) if mark(loop, marks.PRODUCT)]
-        self.passed = set(buffers(products, SHARED)) - set(managed)  # tiles that threads write for a product
+        self.multiplied = set(buffers(products, SHARED))
+        self.passed = self.multiplied - set(managed)  # tiles that threads write for a product
 
     def lower(self, program: list[Stmt], turns: bool = False) -> Code:
         code: Code = []
         products = [n for n, stmt in enumerate(program) if mark(stmt, marks.PRODUCT)]
         for n, stmt in enumerate(program):
             if is_load(stmt):
-                code += self.rings.filled_by(stmt).receive()
+                code += self.rings.filled_by(stmt).receive(self.multiplied)
             elif mark(stmt, marks.LOOK_UP):  # the producer's business
                 continue
             elif mark(stmt, SCAN):

@@ -64,7 +64,8 @@ class Ring:
         self.tiles = {tile: self.ring_of(tile) for tile in buffers(load, SHARED, BufferStore)}
         self.state = tirx.decl_buffer([3], "uint32", "ring", scope=LOCAL, layout=None)
         self.slot = self.state[SLOT].astype("int32")
-        self.gathers = any(mark(nest, marks.GATHER) for nest in statements(load.body))
+        self.gathered = writes(sequence(nest for nest in statements(load.body) if mark(nest, marks.GATHER)))
+        self.gathers = bool(self.gathered)
         self.sharers = max(grid.sharers(nest) for nest in statements(load.body))
         # One thread would take longer to find and start a tile's many small boxes than the consumers take to use it.
         self.issuers = 1 if grid.gathers else math.gcd(GROUP // WARP, *map(self.runs, statements(load.body)))
@@ -101,9 +102,10 @@ class Ring:
             BufferStore(self.state, taken + T.uint32(1), [TAKEN]),
         ]
 
-    def receive(self) -> Code:
+    def receive(self, multiplied: set[Buffer]) -> Code:
         """A consumer's `take`. cp.async writes through the generic proxy, and wgmma reads through the async one."""
-        return [*self.take(FULL), *([T.ptx.fence.proxy.async_.shared__cta()] if self.gathers else [])]
+        needs_fence = any(self.tiles[tile] in multiplied for tile in self.gathered)
+        return [*self.take(FULL), *([T.ptx.fence.proxy.async_.shared__cta()] if needs_fence else [])]
 
     def release(self) -> Code:
         """Each warp tells the producer of every block that fills the slot."""
@@ -211,19 +213,19 @@ class Rings:
     def reset(self) -> Code:
         return [BufferStore(ring.state, T.uint32(0), [count]) for ring in self.all for count in (TAKEN, RETURNED)]
 
+    def by_its_fillers(self, ring: Ring, code: Code) -> Code:
+        """A warp with no share of a ring must not wait for its slots either: nothing would wait for that warp."""
+        if self.grid.gathers and not ring.gathers:
+            return [self.grid.by_issuers(code)]
+        return [when([self.grid.issuer < ring.issuers], run(code))] if ring.issuers < self.issuers else code
+
     def produce(self, body: Stmt) -> Stmt:
         """The producer's program: the loads, with the scans around them and the values that they need."""
         code: Code = []
         for stmt in statements(body):
             if is_load(stmt):
                 ring = self.filled_by(stmt)
-                filling = ring.fill(stmt)
-                # A warp with no share of a ring must not wait for its slots either: nothing would wait for that warp.
-                if self.grid.gathers and not ring.gathers:
-                    filling = [self.grid.by_issuers(filling)]
-                elif ring.issuers < self.issuers:
-                    filling = [when([self.grid.issuer < ring.issuers], run(filling))]
-                code += filling
+                code += self.by_its_fillers(ring, ring.fill(stmt))
             elif mark(stmt, SCAN):
                 code.append(rebuilt(stmt, self.produce(stmt.body)))
             elif isinstance(stmt, Bind) or mark(stmt, marks.LOOK_UP):
@@ -232,5 +234,6 @@ class Rings:
 
     def drain(self) -> Code:
         """A block must outlive the last arrivals of its cluster's other blocks, and a thread its cp.async."""
-        code = [part for ring in self.all if ring.sharers > 1 for part in ring.take(EMPTY) * ring.slots]
+        shared = [ring for ring in self.all if ring.sharers > 1]
+        code = [part for ring in shared for part in self.by_its_fillers(ring, ring.take(EMPTY) * ring.slots)]
         return [*code, commit(), wait(0)] if any(ring.gathers for ring in self.all) else code
