@@ -50,6 +50,16 @@ def test_quantizing_while_loading_saving_and_loading_all_give_one_model(device, 
     assert_same_state(tk.load_quantized(tmp_path / "quantized"), expected)
 
 
+def test_fp8_activations_reach_every_layer_and_are_saved(tmp_path):
+    small("qwen2", dtype=torch.float16).save_pretrained(tmp_path / "float")
+    options = {"format": "fp8", "fp8_activations": True}
+    model = AUTO.from_pretrained(tmp_path / "float", quantization_config=tk.QuantizationConfig(**options))
+    tk.quantize_model(AUTO.from_pretrained(tmp_path / "float"), **options).save_pretrained(tmp_path / "quantized")
+    for each in (model, AUTO.from_pretrained(tmp_path / "quantized")):
+        assert [each.get_submodule(name).fp8_activations for name in quantized_names(each)] == [True] * 14
+    assert "fp8_activations" not in tk.QuantizationConfig(format="fp8").to_dict()
+
+
 def test_one_float_weight_is_held_at_a_time(tmp_path, monkeypatch):
     from tir_kernels.integrations.transformers import quantizer
 

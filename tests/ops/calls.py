@@ -43,6 +43,11 @@ def quantized(device, m, k, grad):
     return lambda x, bias: tk.quantized_linear(x, weight, bias, activation="gelu"), inputs
 
 
+def fp8_activations(device):
+    weight = tk.quantize(randn(device, 72, 264), format="fp8")
+    return lambda x, bias: tk.quantized_linear(x, weight, bias, fp8_activations=True), leaves(device, (300, 264), (72,))
+
+
 def scaled(device, k, scaling, grad):
     a, b, *scales = scaled_operands(24, 40, k, scaling, device)
     inputs = [*(x.requires_grad_(grad) for x in scales), randn(device, 40, grad=grad)]
@@ -84,6 +89,7 @@ CALLS = {
     "merge": merge,
     "quantized": lambda d: quantized(d, 8, 264, grad=True),
     "quantized, padded": lambda d: quantized(d, 70, 203, grad=False),
+    "fp8 activations": fp8_activations,
     "scaled": lambda d: scaled(d, 272, "block", grad=True),
     "scaled, padded": lambda d: scaled(d, 203, "row", grad=False),
     "grouped": grouped,

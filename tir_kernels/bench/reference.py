@@ -46,6 +46,13 @@ def scaled_matmul(
     return product if bias is None else product + bias
 
 
+def rounded_rows(x: Tensor) -> Tensor:
+    """What `fp8_activations` makes of an input, in float64. The steps to each code are the kernel's, in float32."""
+    largest = torch.full((), torch.finfo(torch.float8_e4m3fn).max, device=x.device)
+    scale = x.float().abs().amax(-1, keepdim=True) / largest
+    return (x.float() * scale.reciprocal()).to(torch.float8_e4m3fn).double() * scale.double()
+
+
 def grouped_matmul(input: Tensor, other: Tensor, offsets: Tensor) -> Tensor:
     ends = [0, *offsets.tolist()]
     groups = [input[start:end] @ weight for (start, end), weight in zip(pairwise(ends), other.unbind(), strict=True)]

@@ -11,6 +11,7 @@ from tir_kernels.bench.cases import (
     AttentionChainCase,
     Case,
     DecodeCase,
+    Fp8LayerCase,
     GroupedCase,
     LayerCase,
     LinearCase,
@@ -141,6 +142,9 @@ SUITES = {
     "fp8": grouped(
         "products of 8-bit floats",
         {f"by {scaling}": [ScaledCase(*shape, scaling) for shape in GEMM_FP8] for scaling in SCALINGS},
+    ),
+    "fp8-layers": whole(
+        "FP8 weights with fp8_activations, against bfloat16", [Fp8LayerCase(2048, n, k) for n, k in LAYERS]
     ),
     "gemm-autocast": whole("float32 operands under autocast", [MatmulCase(4096, 4096, 4096, autocast=True)]),
     "linear-gelu": whole(

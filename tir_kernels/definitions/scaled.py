@@ -12,7 +12,19 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.blocks import Formula, Index, View, count, let, narrow, read_nearest, scan, sizes, tensor, tiles
+from tir_kernels.definitions.blocks import (
+    Formula,
+    Index,
+    View,
+    count,
+    let,
+    narrow,
+    read_nearest,
+    scan,
+    sizes,
+    tensor,
+    tiles,
+)
 from tir_kernels.definitions.gemm import Loader, Operand, Steps, first_row
 from tir_kernels.specs import BYTES, GemmConfig
 from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, BY_ROW, BY_TENSOR, ScaledGemm
@@ -21,7 +33,7 @@ from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, BY_ROW, BY_TENSOR, ScaledG
 class Strip(NamedTuple):
     """Some of a tile's columns, with a product and sums of their own."""
 
-    left: Expr
+    first: Expr
     load: Loader
     sums: Buffer
 
@@ -86,6 +98,13 @@ def block_factors(a_scales: Buffer, b_scales: Buffer, config: GemmConfig) -> lis
     return [of_strip(number) for number in range(config.strips)]
 
 
+def row_of(source: Buffer, first: Expr, width: int) -> Formula:
+    """Loads so many elements of a tensor that is one row. Gives each as float32."""
+    _, length = narrow(*source.shape)
+    row = blocks.load("row", (1, width), source, lambda i, j: (first + j < length, (i, first + j)))
+    return lambda j: row[0, j].astype("float32")
+
+
 class Epilogue:
     """Declares the scales and the bias, and finishes the sums with those that the main loop has not used."""
 
@@ -113,10 +132,7 @@ class Epilogue:
         """A thread has too many columns for that, so their values come by way of shared memory."""
         if not self.in_place:
             return lambda j: read_nearest(source, 0, left + j).astype("float32")
-        _, length = narrow(*source.shape)
-        shape = 1, self.config.cols // self.config.strips
-        row = blocks.load("by_column", shape, source, lambda i, j: (left + j < length, (i, left + j)))
-        return lambda j: row[0, j].astype("float32")
+        return row_of(source, left, self.config.cols // self.config.strips)
 
     def row_scale(self, top: Expr) -> Formula | None:
         if self.spec.scaling == BY_TENSOR:
@@ -167,11 +183,11 @@ def scaled_gemm(spec: ScaledGemm, config: GemmConfig) -> PrimFunc:
 
             def write(strip: Strip, finish: Formula) -> None:
                 def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
-                    return T.And(top + i < M, strip.left + j < N), (top + i, strip.left + j)
+                    return T.And(top + i < M, strip.first + j < N), (top + i, strip.first + j)
 
                 total = steps.total(strip.sums, transposed=config.swapped)
                 blocks.store_rounded("out", (rows, cols), C, place, lambda i, j: finish(total(i, j), i, j))
 
-            for strip, finish in [(strip, epilogue.finisher(row_scale, strip.left)) for strip in strips]:
+            for strip, finish in [(strip, epilogue.finisher(row_scale, strip.first)) for strip in strips]:
                 write(strip, finish)
     return builder.get()

@@ -8,9 +8,14 @@ from tir_kernels.specs import Card, Kernel, Spec
 
 @cache
 def regimes(spec: Spec, card: Card, arch: str) -> dict[str, Kernel]:
-    """All are of one architecture: `arch`, or sm_80 where that has nothing of its own for the spec."""
+    """All are of one architecture: `arch`, or sm_80 where that has nothing of its own for the spec.
+
+    There are none if every call takes a detour.
+    """
     configs = kind_of(spec).backend(arch).configs(spec, card)
-    return {name: Kernel(spec, config, arch) for name, config in configs.items()} or regimes(spec, card, "sm_80")
+    if not configs and arch != "sm_80":
+        return regimes(spec, card, "sm_80")
+    return {name: Kernel(spec, config, arch) for name, config in configs.items()}
 
 
 def choose(spec: Spec, sizes: Sizes, card: Card, arch: str) -> Kernel:

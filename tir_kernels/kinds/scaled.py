@@ -15,11 +15,11 @@ promoted = partial(GemmConfig, depth=BLOCK, staged=True, specialized=True)
 swapped = partial(promoted, cols=64, warp_cols=4, swapped=True)
 
 WGMMA_TILES = {
-    "128 x 256": Tile(promoted(128, 256, warp_rows=8, stages=4, cluster=2, strips=2), wave=24),
-    "128 x 128": Tile(promoted(128, 128, warp_rows=8, stages=6), wave=14),
-    "64 x 128": Tile(promoted(64, 128, warp_rows=4, stages=8), wave=10),
-    "32 x 64": Tile(swapped(32, slices=4, stages=3), wave=5),
-    "16 x 64": Tile(swapped(16, slices=4, stages=5), wave=4),
+    "128 x 256": Tile(promoted(128, 256, warp_rows=8, stages=4, cluster=2, strips=2), wave=24.3),
+    "128 x 128": Tile(promoted(128, 128, warp_rows=8, stages=6), wave=13.3),
+    "64 x 64": Tile(swapped(64, slices=2, stages=5), wave=5.8),
+    "32 x 64": Tile(swapped(32, slices=4, stages=3), wave=4.2),
+    "16 x 64": Tile(swapped(16, slices=4, stages=5), wave=3.2),
 }
 
 

@@ -214,6 +214,7 @@ def packed_linear(
     group_size: int | None,
     activation: str | None,
     format: str | None,
+    operator: Operator = quantized_matmul,
 ) -> Tensor:
     """Scales and zero points are [groups, outputs rounded up to 16]."""
     input = cast(input, autocast_dtype(input))
@@ -222,6 +223,6 @@ def packed_linear(
         bias = addend_for("bias", bias, input, input.dtype, (out_features,))
 
     def product(fused: str | None) -> Tensor:
-        return quantized_matmul(input, words, scales, zeros, bias, out_features, bits, group_size, fused, format)
+        return operator(input, words, scales, zeros, bias, out_features, bits, group_size, fused, format)
 
     return activated(product, activation, needs_gradient(input, bias))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from tir_kernels.ops.fp8_linear import check_fp8_activations
 from tir_kernels.quantization import experts
 from tir_kernels.quantization.checks import Bits, GroupSize, Options, read_options
 from tir_kernels.quantization.linears import is_conv1d, is_linear, matrix_of
@@ -25,9 +26,11 @@ def quantize_model(
     symmetric: bool = True,
     format: str | None = None,
     skip: Iterable[str] = (HEAD,),
+    fp8_activations: bool = False,
 ) -> Model:
     """`tk.quantize_model`, less what that tells transformers."""
     options = read_options(bits, group_size, symmetric, format)._asdict()
+    check_fp8_activations(fp8_activations, options["format"], options["group_size"])
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
     if is_linear(model):
@@ -49,7 +52,7 @@ def quantize_model(
         except (TypeError, ValueError) as error:
             raise type(error)(f"{names[0]}.{error}") from None
         replacement = QuantLinear._sharing(weights[key], layer.bias).train(layer.training)
-        replacement._was_conv1d = is_conv1d(layer)
+        replacement._was_conv1d, replacement.fp8_activations = is_conv1d(layer), fp8_activations
         if not (type(layer) is nn.Linear or is_conv1d(layer)):
             replacement.register_load_state_dict_pre_hook(partial(take_float_state, symmetric))
         replacements += [(name, replacement) for name in names]

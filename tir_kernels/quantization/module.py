@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from tir_kernels.ops.fp8_linear import check_fp8_activations
 from tir_kernels.quantization.checks import FLOATS, Bits, GroupSize, check_tensor, read_options
 from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import TENSORS, Packed, blank, is_distributed
@@ -22,6 +23,7 @@ class QuantLinear(Holder, nn.Linear):
     """
 
     bias: nn.Parameter | None  # type: ignore[assignment]
+    fp8_activations = False  # as for `quantized_linear`. It may be set at any time, and is no part of the saved state.
     _was_conv1d = False  # so that it can become one again
 
     def __init__(
@@ -33,6 +35,7 @@ class QuantLinear(Holder, nn.Linear):
         bits: Bits = ...,
         group_size: GroupSize = ...,
         format: str | None = None,
+        fp8_activations: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -46,6 +49,7 @@ class QuantLinear(Holder, nn.Linear):
             raise TypeError(f"dtype is {dtype!r}; it must be {' or '.join(map(str, FLOATS))}")
         zeros = blank(out_features, in_features, options.weight_format, options.group_size, device, dtype)
         self._hold(QuantizedWeight(zeros, dtype))
+        self._choose_activations(fp8_activations)
         self.register_parameter(
             "bias", nn.Parameter(torch.zeros(out_features, device=device, dtype=dtype)) if bias else None
         )
@@ -59,15 +63,16 @@ class QuantLinear(Holder, nn.Linear):
         group_size: GroupSize = ...,
         symmetric: bool = True,
         format: str | None = None,
+        fp8_activations: bool = False,
     ) -> Self:
-        """A quantized copy of `linear`. The options are those of `quantize`."""
+        """A quantized copy of `linear`. The options are those of `quantize` and `quantized_linear`."""
         if not isinstance(linear, nn.Linear):
             raise TypeError(f"linear is a {type(linear).__name__}; it must be an nn.Linear")
         weight = quantize(linear.weight, bits=bits, group_size=group_size, symmetric=symmetric, format=format)
-        return cls.from_weight(weight, linear.bias).train(linear.training)
+        return cls.from_weight(weight, linear.bias, fp8_activations=fp8_activations).train(linear.training)
 
     @classmethod
-    def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None) -> Self:
+    def from_weight(cls, weight: QuantizedWeight, bias: Tensor | None = None, *, fp8_activations: bool = False) -> Self:
         """A layer with copies of `weight` and `bias`."""
         if not isinstance(weight, QuantizedWeight):
             raise TypeError(f"weight is a {type(weight).__name__}; it must be a QuantizedWeight")
@@ -76,7 +81,13 @@ class QuantLinear(Holder, nn.Linear):
         if bias is not None:
             check_tensor("bias", bias, FLOATS, weight.shape[:1], weight.device)
             bias = nn.Parameter(bias.detach().clone(), bias.requires_grad or not isinstance(bias, nn.Parameter))
-        return cls._sharing(QuantizedWeight(weight._packed.to(weight.device, copy=True), weight.dtype), bias)
+        layer = cls._sharing(QuantizedWeight(weight._packed.to(weight.device, copy=True), weight.dtype), bias)
+        layer._choose_activations(fp8_activations)
+        return layer
+
+    def _choose_activations(self, in_fp8: bool) -> None:
+        check_fp8_activations(in_fp8, self.format, self.group_size)
+        self.fp8_activations = in_fp8
 
     @classmethod
     def _sharing(cls, weight: QuantizedWeight, bias: nn.Parameter | None) -> Self:
@@ -138,12 +149,12 @@ class QuantLinear(Holder, nn.Linear):
             if (sharded := shard_for(input, Packed(*fields))) is not None:
                 self._hold(QuantizedWeight(sharded, self._dtype))
                 fields = sharded
-        return layer_product(input, self.bias, self._dtype, *fields)
+        return layer_product(input, self.bias, self._dtype, *fields, fp8_activations=self.fp8_activations)
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"{self._quantized()._describe()}"
+            f"{self._quantized()._describe()}{', fp8_activations=True' * self.fp8_activations}"
         )
 
 

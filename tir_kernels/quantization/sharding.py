@@ -109,12 +109,16 @@ def local_part(packed: Packed) -> Packed:
     )
 
 
-def sharded_product(input: Any, bias: Any, dtype: torch.dtype, packed: Packed) -> Tensor:
+def sharded_product(input: Any, bias: Any, dtype: torch.dtype, packed: Packed, fp8_activations: bool) -> Tensor:
     """A DTensor input gives a DTensor. An ordinary one is this rank's part, and gives this rank's part."""
     words: Any = packed.words
     mesh, cut, part = words.device_mesh, cut_of(packed), local_part(packed)
+
+    def product(input: Tensor, bias: Tensor | None) -> Tensor:
+        return layer_product(input, bias, dtype, *part, fp8_activations=fp8_activations)
+
     if not is_distributed(input):
-        return layer_product(input, bias.to_local() if is_distributed(bias) else bias, dtype, *part)
+        return product(input, bias.to_local() if is_distributed(bias) else bias)
 
     features: Placement = Shard(input.ndim - 1)
     if cut == BY_OUTPUTS:  # each rank's outputs add to the gradient of the whole input
@@ -123,5 +127,5 @@ def sharded_product(input: Any, bias: Any, dtype: torch.dtype, packed: Packed) -
         local, result = input.redistribute(mesh, [features]).to_local(), Partial()
     else:
         local, result = input.redistribute(mesh, [WHOLE]).to_local(), WHOLE
-    output = DTensor.from_local(layer_product(local, None, dtype, *part), mesh, [result], run_check=False)
+    output = DTensor.from_local(product(local, None), mesh, [result], run_check=False)
     return output if bias is None else output + bias.to(output.dtype)

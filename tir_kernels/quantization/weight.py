@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from tir_kernels.ops.checks import HALVES
-from tir_kernels.ops.quantized import packed_linear
+from tir_kernels.ops.fp8_linear import check_fp8_activations, fp8_linear
+from tir_kernels.ops.quantized import packed_linear, quantized_matmul
 from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.tensors import autocast_dtype
 from tir_kernels.quantization import checkpoints, float_checkpoints
@@ -236,12 +237,20 @@ def quantize(
 
 
 def quantized_linear(
-    input: Tensor, weight: QuantizedWeight, bias: Tensor | None = None, *, activation: str | None = None
+    input: Tensor,
+    weight: QuantizedWeight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    fp8_activations: bool = False,
 ) -> Tensor:
-    """activation(input @ weight.dequantize().T + bias), differentiable in `input` and `bias`."""
+    """activation(input @ weight.dequantize().T + bias), differentiable in `input` and `bias`.
+
+    With `fp8_activations` and an FP8 weight, an input of many rows is rounded to FP8 too, for Hopper's tensor cores.
+    """
     if not isinstance(weight, QuantizedWeight):
         raise TypeError(f"weight is a {type(weight).__name__}; it must be a QuantizedWeight, as `quantize` returns")
-    return replayed(checked_linear, input, bias, activation, *weight._packed)
+    return replayed(checked_linear, input, bias, activation, fp8_activations, *weight._packed)
 
 
 def writes_in_place(name: str) -> bool:
@@ -256,7 +265,9 @@ def linear_with(input: Tensor, weight: QuantizedWeight, bias: Tensor | None = No
     return layer_product(input, bias, weight.dtype, *weight._packed)
 
 
-def layer_product(input: Tensor, bias: Tensor | None, dtype: torch.dtype, *packed: Any) -> Tensor:
+def layer_product(
+    input: Tensor, bias: Tensor | None, dtype: torch.dtype, *packed: Any, fp8_activations: bool = False
+) -> Tensor:
     """What a layer of this dtype computes. `packed` is the fields of a `Packed`.
 
     The kernels multiply in 16 bits, yet a layer has to take float32: PEFT's `prepare_model_for_kbit_training` casts
@@ -265,11 +276,12 @@ def layer_product(input: Tensor, bias: Tensor | None, dtype: torch.dtype, *packe
     if is_distributed(packed[0]):
         from tir_kernels.quantization.sharding import sharded_product
 
-        return sharded_product(input, bias, dtype, Packed(*packed))
+        return sharded_product(input, bias, dtype, Packed(*packed), fp8_activations)
     if not isinstance(input, Tensor) or input.dtype is not torch.float32 or autocast_dtype(input):
-        return replayed(checked_linear, input, bias, None, *packed)
+        return replayed(checked_linear, input, bias, None, fp8_activations, *packed)
     half = product_dtype(dtype, Packed(*packed).scales.dtype)
-    return replayed(checked_linear, input.to(half), None if bias is None else bias.to(half), None, *packed).float()
+    bias = None if bias is None else bias.to(half)
+    return replayed(checked_linear, input.to(half), bias, None, fp8_activations, *packed).float()
 
 
 def product_dtype(layer: torch.dtype, scales: torch.dtype) -> torch.dtype:
@@ -279,7 +291,9 @@ def product_dtype(layer: torch.dtype, scales: torch.dtype) -> torch.dtype:
     return scales if scales in HALVES else torch.bfloat16
 
 
-def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *packed: Any) -> Tensor:
+def checked_linear(
+    input: Tensor, bias: Tensor | None, activation: str | None, fp8_activations: bool, *packed: Any
+) -> Tensor:
     """`packed` is the fields of a `Packed`."""
     if not isinstance(input, Tensor):
         raise TypeError(f"input is a {type(input).__name__}; it must be a tensor")
@@ -292,6 +306,10 @@ def checked_linear(input: Tensor, bias: Tensor | None, activation: str | None, *
         raise ValueError(f"input has shape {list(input.shape)}; it must be [..., {in_features}], the weight's K")
     if input.device != words.device:
         raise ValueError(f"input is on device {input.device} and weight on {words.device}; they must be on the same")
+    check_fp8_activations(fp8_activations, format, group_size)
+    operator = fp8_linear if fp8_activations else quantized_matmul
     if permutation is not None:
         input = input.index_select(-1, permutation)
-    return packed_linear(input, words, scales, zeros, bias, out_features, bits, group_size, activation, format)
+    return packed_linear(
+        input, words, scales, zeros, bias, out_features, bits, group_size, activation, format, operator
+    )

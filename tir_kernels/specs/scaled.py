@@ -1,13 +1,17 @@
-"""The spec of the product of 8-bit floats."""
+"""Specs of the products of 8-bit floats."""
 
 from dataclasses import dataclass
 
+from tir_kernels.specs.attention import RowsConfig
 from tir_kernels.specs.cards import KIB
-from tir_kernels.specs.kernel import BYTES, E4M3, FLOAT8, FLOATS, LINE, ROUNDING, one_of
-from tir_kernels.specs.products import GemmConfig, Product
+from tir_kernels.specs.formats import FP8, GROUP_SIZES
+from tir_kernels.specs.kernel import BYTES, E4M3, FLOAT8, FLOATS, HALVES, LINE, ROUNDING, Spec, one_of
+from tir_kernels.specs.products import Codes, Epilogue, GemmConfig, Product
 
 BY_TENSOR, BY_ROW, BY_BLOCK = SCALINGS = ("tensor", "row", "block")
 BLOCK = 128  # inputs that share a scale under BY_BLOCK, and outputs that do
+WHOLE_STEP_GROUPS = tuple(size for size in GROUP_SIZES if size is None or size % BLOCK == 0)
+RUN = 16  # inputs among which the layout of a packed FP8 weight changes the order
 WIDENED = "float16"  # holds every value of both 8-bit floats
 
 
@@ -40,3 +44,30 @@ class ScaledGemm(Product):
             return config.specialized_bytes(config.threads // 32, ring, *by_column)
         result = sums if config.slices > 1 else config.rows * config.cols * BYTES[self.dtype]
         return max(ring, result) + sum(by_column) + ROUNDING
+
+
+@dataclass(frozen=True)
+class Fp8Linear(Codes, Product, Epilogue):
+    """As `QuantizedMatmul` with an FP8 weight, for an input that `RoundRows` has made FP8 too."""
+
+    operator = "fp8_linear"
+
+    bits: int = one_of((FP8.bits,), FP8.bits)
+    group_size: int | None = one_of(WHOLE_STEP_GROUPS, BLOCK)
+    format: str | None = one_of((FP8.name,), FP8.name)
+
+    def shared_bytes(self, config: GemmConfig) -> int:
+        operands = config.stages * (config.rows + config.cols) * config.depth
+        scales = config.stages * config.cols * BYTES[self.scale_dtype]
+        result, token_scales = config.rows * config.cols * BYTES[self.dtype], 4 * config.rows // config.strips
+        return config.specialized_bytes(0, operands, scales, result, *[token_scales] * config.strips)
+
+
+@dataclass(frozen=True)
+class RoundRows(Spec):
+    """Rounds a layer's input to E4M3, with a scale for each row."""
+
+    operator = "round_rows"
+    config_type = RowsConfig
+
+    dtype: str = one_of(HALVES)

@@ -7,7 +7,7 @@ from tir_kernels.bench.cases.experts import GroupedCase, MoeCase
 from tir_kernels.bench.cases.paged import PagedCase
 from tir_kernels.bench.cases.products import LinearCase, MatmulCase
 from tir_kernels.bench.cases.quantized import LayerCase, QuantizedCase, RepackCase, WeightFormat
-from tir_kernels.bench.cases.scaled import ScaledCase
+from tir_kernels.bench.cases.scaled import Fp8LayerCase, ScaledCase
 
 __all__ = [
     "AttentionCase",
@@ -16,6 +16,7 @@ __all__ = [
     "Case",
     "Contest",
     "DecodeCase",
+    "Fp8LayerCase",
     "GroupedCase",
     "LayerCase",
     "LinearCase",

@@ -1,16 +1,20 @@
-"""Products of 8-bit floats against `torch._scaled_mm`, which is cuBLAS or CUTLASS."""
+"""Products of 8-bit floats against `torch._scaled_mm`, which is cuBLAS or CUTLASS, and against 16-bit ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import tir_kernels as tk
+from tir_kernels import runtime
 from tir_kernels.bench import reference
 from tir_kernels.bench.accuracy import error
 from tir_kernels.bench.cases.contest import Calls, Contest, copies, rotate, sample
 from tir_kernels.bench.cases.products import MEMORY_BOUND_ROWS
+from tir_kernels.bench.cases.quantized import WeightFormat, dense, packed_weights
 from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, BY_ROW, BY_TENSOR
 
 
@@ -64,3 +68,35 @@ class ScaledCase:
             "bfloat16": in_bfloat16,
         }
         return Contest(rotate(tk.scaled_matmul, operands), peers, check, 2 * self.m * self.n * self.k)
+
+
+@dataclass(frozen=True)
+class Fp8LayerCase:
+    """An FP8 weight in groups of 128, and a bfloat16 input under `fp8_activations`. The time includes its rounding."""
+
+    m: int
+    n: int
+    k: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.m}x{self.n}x{self.k} FP8 activations"
+
+    def prepare(self, device: torch.device) -> Contest:
+        form = WeightFormat.named("fp8", torch.bfloat16)
+        codes, weights = packed_weights(form, self.n, self.k, device)
+        x = torch.randn(self.m, self.k, dtype=form.dtype, device=device)
+        operands = [(x, weight) for weight in weights]
+        ours = rotate(partial(tk.quantized_linear, fp8_activations=True), operands)
+
+        def check() -> dict[str, float]:
+            outputs = sample(self.n, device, 256)
+            seen = x.double() if runtime.target_of(device).arch == "sm_80" else reference.rounded_rows(x)
+            exact = seen @ form.dequantize(codes, outputs).T
+            return {"error": error(ours[-1]()[:, outputs], exact, exact.to(x.dtype))}
+
+        peers: dict[str, Callable[[], Calls]] = {
+            "F.linear": partial(dense, F.linear, x, self.n),
+            "our 16-bit activations": lambda: rotate(tk.quantized_linear, operands),
+        }
+        return Contest(ours, peers, check, 2 * self.m * self.n * self.k)

@@ -44,21 +44,33 @@ def quantize_model(
     symmetric: bool = True,
     format: str | None = None,
     skip: Iterable[str] = (HEAD,),
+    fp8_activations: bool = False,
 ) -> Model:
     """Replace each nn.Linear, and each of transformers' Conv1D, by a `QuantLinear`, and quantize its experts, in place.
 
     An entry of `skip` is one or more whole parts of a dotted name, such as "layers.0", or a glob. It spares that module
-    with all inside it; "lm_head" also spares an output head of another name. The other options are those of `quantize`.
+    with all inside it; "lm_head" also spares an output head of another name. `fp8_activations` is that of
+    `quantized_linear`, and leaves experts alone. The other options are those of `quantize`.
     After an error the model is unchanged.
     """
     skip = read_skip(skip)
-    quantization.quantize_model(model, bits=bits, group_size=group_size, symmetric=symmetric, format=format, skip=skip)
+    quantization.quantize_model(
+        model,
+        bits=bits,
+        group_size=group_size,
+        symmetric=symmetric,
+        format=format,
+        skip=skip,
+        fp8_activations=fp8_activations,
+    )
     classes = {base for module in model.modules() for base in type(module).__mro__}
     if any(kind.__module__.startswith(("transformers.models.", "transformers.modeling_utils")) for kind in classes):
         from tir_kernels.integrations.transformers.quantizer import adopt
         from tir_kernels.integrations.transformers.saving import mark_if_a_part
 
-        adopt(model, QuantizationConfig(bits, group_size, symmetric, skip, format=format))
+        adopt(
+            model, QuantizationConfig(bits, group_size, symmetric, skip, format=format, fp8_activations=fp8_activations)
+        )
         mark_if_a_part(model)
     return model
 

@@ -3,17 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
+from tir_kernels.ops.fp8_linear import check_fp8_activations
 from tir_kernels.quantization.checks import Bits, GroupSize, read_options
 from tir_kernels.quantization.selection import HEAD, read_skip
 
-FIELDS = ("bits", "group_size", "symmetric", "skip", "format")
+FIELDS = ("bits", "group_size", "symmetric", "skip", "format", "fp8_activations")
+SAVED_IF_SET = ("format", "fp8_activations")  # so that a release from before these can read an entry that lacks them
 
 
 class QuantizationConfig:
     """For `from_pretrained(name, quantization_config=...)`. Making one registers the quantizer with transformers.
 
     `bits`, `group_size`, `symmetric` and `format` are those of `quantize`. `skip` holds names or globs of modules to
-    leave, beside the output heads and the routers. An empty list leaves not even those.
+    leave, beside the output heads and the routers. An empty list leaves not even those. `fp8_activations` is that of
+    `quantize_model`.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "QuantizationConfig":
@@ -30,8 +33,11 @@ class QuantizationConfig:
         skip: Iterable[str] | None = None,
         *,
         format: str | None = None,
+        fp8_activations: bool = False,
     ) -> None:
         self.bits, self.group_size, self.symmetric, self.format = read_options(bits, group_size, symmetric, format)
+        check_fp8_activations(fp8_activations, self.format, self.group_size)
+        self.fp8_activations = fp8_activations
         self.skip = None if skip is None else read_skip(skip)
 
     def __eq__(self, other: object) -> bool:

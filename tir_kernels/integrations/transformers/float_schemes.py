@@ -23,7 +23,8 @@ NF4_STATE_KEYS = "quant_type", "blocksize", "dtype", "shape", "nested_blocksize"
 def say_that_activations_stay() -> None:
     warnings.warn(
         "this checkpoint asks for FP8 activations. Its weights are loaded as they are, but activations stay in 16 "
-        "bits, so results differ slightly from those of its own kernels",
+        "bits, so results differ slightly from those of its own kernels. To round them, set fp8_activations = True on "
+        "each QuantLinear",
         stacklevel=2,
     )
 

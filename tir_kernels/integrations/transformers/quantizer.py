@@ -42,7 +42,7 @@ class QuantizationConfig(config.QuantizationConfig, QuantizationConfigMixin):
     quant_method = NAME
 
     def to_dict(self) -> dict[str, Any]:
-        names = [name for name in config.FIELDS if name != "format" or self.format]  # an entry for integers has none
+        names = [name for name in config.FIELDS if name not in config.SAVED_IF_SET or getattr(self, name)]
         return {"quant_method": NAME, "format_version": VERSION} | {name: getattr(self, name) for name in names}
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -203,6 +203,7 @@ class Quantizer(HfQuantizer):
             raise ValueError(f"cannot load {model.name_or_path or 'the checkpoint'}: {self.errors[0]}")
         for layer, weight in self.arrived.items():
             install(layer, weight)
+            layer.fp8_activations = self.quantization_config.fp8_activations
         for (module, name), weight in self.arrived_stacks.items():
             install_stack(module, name, weight)
         switch_quantized_experts(model)
