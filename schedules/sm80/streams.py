@@ -4,10 +4,10 @@ from tvm.s_tir import Schedule
 from tvm.tirx import IterVar
 
 from tir_kernels.definitions.blocks import ACCUMULATED
-from tir_kernels.schedules.memory import copy_in, pipeline
+from tir_kernels.schedules.memory import copy_in, copy_out, pipeline
 from tir_kernels.schedules.roles import Blocks, block_of, place_buffers
 from tir_kernels.schedules.sm80.steps import elementwise
-from tir_kernels.schedules.threads import WARP, Warps, deal, extent, in_rows, launch, unroll
+from tir_kernels.schedules.threads import WARP, Warps, deal, extent, in_fragments, in_rows, launch, unroll
 from tir_kernels.specs import RowsConfig, Spec
 
 
@@ -20,6 +20,17 @@ def schedule_in_fragments(sch: Schedule, spec: Spec, config: RowsConfig) -> None
         copy_in(sch, load, warps)
     elementwise(sch, blocks.elementwise, warps)
     pipeline(sch, 2)
+
+
+def schedule_transpose(sch: Schedule, spec: Spec, config: RowsConfig) -> None:
+    """Global memory is read and written in whole vectors. Elements move one by one only within shared memory."""
+    blocks, warps = Blocks(sch), Warps(config.warps)
+    (load,), (result, store) = blocks.loads, blocks.elementwise
+    launch(sch)
+    place_buffers(sch, shared=[result])
+    copy_in(sch, load, warps)
+    in_fragments(sch, result, warps)
+    copy_out(sch, store, warps)
 
 
 def schedule_in_rows(sch: Schedule, spec: Spec, config: RowsConfig) -> None:

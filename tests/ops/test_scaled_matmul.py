@@ -118,6 +118,12 @@ def test_short_last_block_has_its_own_scales(device):
     assert (out[:, 512:] == 128 * (8 + 9)).all() and (out[:, 384:512] == 128 * (6 + 7)).all()
 
 
+def test_operands_with_k_first(device):
+    for _ in range(2):  # the second call is replayed
+        a, b, *scales = scaled_operands(16, 144, 139, "tensor", device)
+        assert_scaled(transposed(a), b.contiguous(), *scales)
+
+
 def test_the_scales_own_strides(device):
     a, b, *scales = scaled_operands(4, 384, 512, "block", device)
     (by_row,) = assert_scaled(a, b, *(x.contiguous() for x in scales))

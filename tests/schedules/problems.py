@@ -17,6 +17,7 @@ from tir_kernels.bench.cases.scaled import scaled_operands
 from tir_kernels.kinds.attention import Division
 from tir_kernels.kinds.gemm import MANY_TILES
 from tir_kernels.ops.attention import programs
+from tir_kernels.ops.transpose import with_k_last
 from tir_kernels.specs import BYTES, Kernel
 from tir_kernels.specs.scaled import WIDENED
 
@@ -73,6 +74,14 @@ def scaled(spec, config, device):
     m, n = (MANY_TILES, MANY_TILES) if spec.a_dtype == WIDENED else (config.rows, config.cols)
     operands = scaled_operands(m + 5, n + 11, depth(config) + 24, spec.scaling, device)
     assert_scaled(*operands, out_dtype=DTYPES[spec.dtype])
+
+
+def transpose(spec, config, device):
+    """In batches, of which some repeat."""
+    dtype, K = getattr(torch, spec.dtype), config.cols + 5
+    x = torch.randint(1, 256, (2, 1, K, config.rows + 16), device=device).to(dtype).expand(2, 3, -1, -1).mT
+    copy = with_k_last(x, dtype)
+    assert copy.stride(-1) == 1 and torch.equal(copy[..., :K], x) and not copy[..., K:].any()
 
 
 def sum_parts(spec, config, device):
@@ -144,6 +153,7 @@ def block_lists(spec, config, device):
 PROBLEMS = {
     "gemm": gemm,
     "scaled_matmul": scaled,
+    "transpose": transpose,
     "sum_parts": sum_parts,
     "quantized_matmul": lambda spec, c, device: quantized(spec, device, c.rows + 3, c.cols + 11, depth(c) + 40),
     "dequantize": lambda spec, c, device: quantized(spec, device, 8, c.rows + 8, c.cols + 40, grad=True),

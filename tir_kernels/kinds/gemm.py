@@ -23,7 +23,7 @@ from tir_kernels.kinds.kind import (
 from tir_kernels.kinds.waves import Tile, configs_of, gemm_parts, soonest
 from tir_kernels.specs import BYTES, Card, Gemm, GemmConfig, RowsConfig, Spec, SumParts
 from tir_kernels.specs.kernel import LINE, VECTOR
-from tir_kernels.specs.products import Product
+from tir_kernels.specs.products import Product, Transpose
 
 SKINNY, SPLIT_K = "16 x 32", "split-K"
 MANY_TILES = 512  # the M and N from which a copy of an operand costs little beside the product
@@ -148,6 +148,8 @@ def companions(spec: Gemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
         others.append(SumParts(spec.dtype, spec.addend, spec.activation))
     if spec != prepared(spec, arch):
         others.append(prepared(spec, arch))
+    if arch == "sm_90a" and for_wgmma(spec) != aligned(spec):
+        others.append(Transpose(spec.dtype))
     return others
 
 
@@ -274,5 +276,13 @@ register(
         "tir_kernels.definitions.gemm:sum_parts",
         "tir_kernels.schedules.sm80.streams:schedule_in_rows",
         RowsConfig(4, 32, parts=16),
+    )
+)
+register(
+    helper(
+        Transpose,
+        "tir_kernels.definitions.transpose:transpose",
+        "tir_kernels.schedules.sm80.streams:schedule_transpose",
+        RowsConfig(64, 64),
     )
 )

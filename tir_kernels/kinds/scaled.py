@@ -9,6 +9,7 @@ from tir_kernels.kinds.gemm import MANY_TILES
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, fixed, register
 from tir_kernels.kinds.waves import Tile, configs_of, soonest
 from tir_kernels.specs import Card, GemmConfig, Spec
+from tir_kernels.specs.products import Transpose
 from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, SCALINGS, WIDENED, ScaledGemm
 
 promoted = partial(GemmConfig, depth=BLOCK, staged=True, specialized=True)
@@ -53,7 +54,8 @@ def detour(spec: ScaledGemm, sizes: Sizes, card: Card, arch: str) -> ScaledGemm:
 
 
 def companions(spec: ScaledGemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
-    return [] if arch == "sm_90a" else [widened(spec)]
+    others: list[Spec] = [] if arch == "sm_90a" else [widened(spec)]
+    return others if arch == "cpu" else [*others, Transpose("uint8")]
 
 
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:

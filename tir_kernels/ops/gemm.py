@@ -16,6 +16,7 @@ from tir_kernels.ops.activations import FUNCTIONS, GRADIENTS
 from tir_kernels.ops.checks import NAMES
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import alignment, has_dense_rows, in_vectors, one_pass, summed_to
+from tir_kernels.ops.transpose import with_k_last
 from tir_kernels.specs import Gemm, SumParts
 
 gemm_spec = cache(Gemm)
@@ -99,8 +100,8 @@ def multiply(
     launcher = runtime.select(spec, sizes, device)
     chosen: Any = launcher.kernel.spec
     if chosen != spec:  # a detour: the chosen kernel wants its operands cast, aligned or transposed beforehand
-        a = in_vectors(a if chosen.a_transposed == a_transposed else a.mT, dtype)
-        b = in_vectors(b if chosen.b_transposed == b_transposed else b.mT, dtype)
+        a = in_vectors(a, dtype) if chosen.a_transposed == a_transposed else with_k_last(a.mT, dtype)
+        b = in_vectors(b, dtype) if chosen.b_transposed == b_transposed else with_k_last(b.mT, dtype)
     epilogue = epilogue_arguments(alpha, beta, addend)
     if not launcher.config.split:
         launcher(A=a, B=b, K=K, C=out, **epilogue)

@@ -17,6 +17,7 @@ from tir_kernels.ops.quantized import name_of
 from tir_kernels.ops.replay import replayed
 from tir_kernels.ops.shortcuts import step
 from tir_kernels.ops.tensors import copy_padded, in_vectors, zero
+from tir_kernels.ops.transpose import with_k_last
 from tir_kernels.specs.scaled import BLOCK, BY_BLOCK, BY_ROW, BY_TENSOR, ScaledGemm
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -135,7 +136,7 @@ def compute(
     launcher = runtime.select(spec, (1, M, N, K), out.device)
     # The tensor cores take bytes only with K last, so an operand that is stored the other way round is copied.
     if launcher.kernel.spec == spec:
-        a, b = in_vectors(input), in_vectors(other.mT)
+        a, b = (with_k_last(x, torch.uint8) for x in (input, other.mT))
     else:  # a detour: the chosen kernel wants its operands converted beforehand
         a, b = (in_vectors(x, torch.float16) for x in (input.view(input_dtype), other.view(other_dtype).mT))
     launcher(A=a, B=b, K=K, C=out, AScale=input_scale, BScale=other_scale, Bias=as_one_row(bias, N))

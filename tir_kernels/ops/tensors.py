@@ -30,21 +30,30 @@ def unexpanded(x: Tensor) -> Tensor:
     return x[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)] if 0 in strides else x
 
 
+def is_in_vectors(x: Tensor) -> bool:
+    return has_dense_rows(x) and alignment(x) == VECTOR
+
+
 def in_vectors(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """x, or a copy whose rows are padded with zeros to whole vectors."""
     dtype = dtype or x.dtype
-    if x.dtype == dtype and has_dense_rows(x) and alignment(x) == VECTOR:
+    if x.dtype == dtype and is_in_vectors(x):
         return x
-    source, length = unexpanded(x), x.shape[-1]
+    source = unexpanded(x)
+    copy = padded_rows(source, dtype)
+    copy_padded(copy, source)
+    return copy if source is x else copy.expand(*x.shape[:-1], -1)
+
+
+def padded_rows(source: Tensor, dtype: torch.dtype) -> Tensor:
+    """Scratch memory for a copy of `source`, whose rows are whole vectors."""
+    length = source.shape[-1]
     vector, line = VECTOR // dtype.itemsize, LINE // dtype.itemsize
     padded = length + -length % vector
     # Long rows each start a line of L2, so that a tile's row lies in as few lines as it can. That wastes at most 1/8.
     pitch = length + -length % line if length > 8 * line else padded
     copy = scratch(source.new_empty((*source.shape[:-1], pitch), dtype=dtype))
-    if pitch > padded:
-        copy = copy[..., :padded]
-    copy_padded(copy, source)
-    return copy if source is x else copy.expand(*x.shape[:-1], -1)
+    return copy[..., :padded] if pitch > padded else copy
 
 
 @logged

@@ -93,6 +93,16 @@ class SumParts(Epilogue):
 
 
 @dataclass(frozen=True)
+class Transpose(Spec):
+    """Copies an operand that the tensor cores cannot read transposed. uint8 serves the 8-bit floats."""
+
+    operator = "transpose"
+    config_type = RowsConfig
+
+    dtype: str = one_of(("float32", "uint8"))
+
+
+@dataclass(frozen=True)
 class Codes(Spec):
     dtype: str = one_of(HALVES)
     bits: int = one_of(BITS, 4)
