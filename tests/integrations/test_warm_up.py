@@ -99,3 +99,10 @@ def test_wrong_arguments_are_named():
         warm_up("gpt2")
     with pytest.raises(TypeError, match="examples must be a list of dicts"):
         warm_up(torch.nn.Linear(1, 1), {"input": torch.ones(1)})
+
+
+def test_fp8_activations_need_nothing_more(built):
+    layers = torch.nn.Sequential(torch.nn.Linear(256, 64, dtype=torch.bfloat16))
+    model = tk.quantize_model(layers, format="fp8", fp8_activations=True)
+    inputs = [torch.zeros(rows, 256, dtype=torch.bfloat16) for rows in (1, 100, 4000)]
+    assert launched(lambda: [model(x) for x in inputs]) <= built(model)

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from tir_kernels import runtime
 from tir_kernels.integrations.transformers import NAME
+from tir_kernels.kinds.fp8_linear import FEWEST_ROWS
 from tir_kernels.quantization import QuantLinear
 from tir_kernels.quantization.experts import is_experts
 
@@ -107,7 +108,8 @@ def made_up_calls(model: nn.Module) -> Iterator[Call]:
     layer: Any
     for layer in model.modules():  # a router may send no token to an expert
         if isinstance(layer, QuantLinear) and (weight := layer.weight).device.type != "meta":
-            rows = torch.zeros(TOKENS, layer.in_features, dtype=weight.dtype, device=weight.device)
+            tokens = FEWEST_ROWS if layer.fp8_activations else TOKENS  # fewer would take the 16-bit kernels
+            rows = torch.zeros(tokens, layer.in_features, dtype=weight.dtype, device=weight.device)
             yield Call(layer, {"input": rows.requires_grad_()})
         elif is_experts(layer) and layer.config._experts_implementation == NAME:
             # By position, as models call them: a family's names for these need not be those of the experts interface.
