@@ -5,12 +5,15 @@ import torch
 import tvm_ffi
 from typer.testing import CliRunner
 
+import tir_kernels as tk
 from tests.programs import python, without_tvm
 from tir_kernels.cli import app, build
+from tir_kernels.cli.tracing import traced_on_meta
 from tir_kernels.compiler import listing, manifest
 from tir_kernels.compiler.store import Store
 from tir_kernels.kinds import kernels_for
-from tir_kernels.specs import CARDS, Attention, AttentionBackward, Gemm, Merge, QueryGradient
+from tir_kernels.runtime import Target
+from tir_kernels.specs import CARDS, CPU, Attention, AttentionBackward, Gemm, Merge, QueryGradient
 
 SMALL = '--spec={"operator": "merge", "dtype": "float16"}'
 
@@ -37,6 +40,20 @@ def test_list_of_an_earlier_release_still_builds_what_latent_attention_takes(pla
     old = '--spec={"operator": "attention", "dtype": "float16", "head_dim": 1024, "value_dim": 512, "layout": "paged"}'
     now = Attention("float16", 576, 512, "paged", shared_values=True)
     assert set(kernels_for(now, CARDS["A100"], "sm_80")) <= planned(old)
+
+
+@pytest.mark.parametrize("recorded_tokens", [1, 64])
+@pytest.mark.parametrize("quantize", [lambda weight: weight, tk.quantize], ids=["dense", "quantized"])
+def test_list_of_experts_at_one_size_builds_what_every_size_takes(planned, recorded_tokens, quantize):
+    def dry_run(tokens, target):
+        shapes = (tokens, 64), (8, 256, 64), (8, 64, 128), (tokens, 2)
+        x, gate_up, down, weights = (torch.empty(shape, dtype=torch.float16, device="meta") for shape in shapes)
+        return traced_on_meta(lambda: tk.moe(x, quantize(gate_up), quantize(down), weights.int(), weights), target)
+
+    recorded = dry_run(recorded_tokens, Target(CPU, "cpu")).calls
+    built = planned(*(f"--spec={json.dumps(listing.spec_to_json(spec))}" for spec, _ in recorded))
+    for tokens in (1, 64, 4096):
+        assert {kernel for kernel, _ in dry_run(tokens, Target(CARDS["A100"], "sm_80")).launches} <= built
 
 
 def test_emits_here_and_links_where_there_is_no_tvm(tmp_path):

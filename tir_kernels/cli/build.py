@@ -84,7 +84,7 @@ def _given_specs(lists: list[Path], texts: list[str]) -> list[Spec]:
 
 
 def _with_successors(specs: list[Spec]) -> list[Spec]:
-    return list(dict.fromkeys([*specs, *(other for spec in specs for other in kind_of(spec).successors(spec))]))
+    return list(dict.fromkeys([*specs, *(other for spec in specs for other in kind_of(spec).successors(spec, specs))]))
 
 
 def _for_a_gpu(specs: list[Spec]) -> list[Spec]:

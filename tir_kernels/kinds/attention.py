@@ -218,7 +218,7 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
     return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec, arch)]
 
 
-def successors(spec: AttentionFeatures) -> list[Spec]:
+def successors(spec: AttentionFeatures, listed: Sequence[Spec]) -> list[Spec]:
     """0.1.0 had no kernels for heads of 576, which took those of 1024, and none for values that are a view of keys."""
     widths = ((576, dim) if dim == 1024 else (dim,) for dim in (spec.head_dim, spec.value_dim))
     specs = [replace(spec, head_dim=head_dim, value_dim=value_dim) for head_dim, value_dim in product(*widths)]

@@ -157,11 +157,20 @@ def common_quantized(dtype: str, head_dims: Sequence[int], arch: str) -> list[Sp
 
 def layer(first: Grouped, second: Grouped, ids: str = "int64") -> list[Spec]:
     """All that a layer with these two products launches in inference."""
-    products = [replace(spec, ids=each) for spec in (first, second) for each in (None, ids)]
-    sums = [
-        Combine(first.dtype, ids, weights, order) for weights in (first.dtype, "float32") for order in (False, True)
+    sums = (Combine(first.dtype, ids, weights) for weights in (first.dtype, "float32"))
+    return list(dict.fromkeys(spec for each in sums for spec in sorted_or_not(each, (first, second))))
+
+
+def sorted_or_not(combine: Combine, listed: Sequence[Spec]) -> list[Spec]:
+    """A layer sorts its choices only for enough tokens, so a list that was recorded at one size lacks the other way."""
+    if not combine.weights:  # it sums gradients, and the backward pass always sorts
+        return []
+    products = [spec for spec in listed if isinstance(spec, Grouped) and spec.dtype == combine.dtype]
+    return [
+        *(replace(spec, ids=ids) for spec in products for ids in (None, combine.ids)),
+        Route("float32", combine.ids),
+        *(replace(combine, sorted=is_sorted) for is_sorted in (False, True)),
     ]
-    return [*products, Route("float32", ids), *sums]
 
 
 @cache
@@ -307,6 +316,7 @@ register(
 )
 IN_ROWS, IN_FRAGMENTS = f"{STREAMS}:schedule_in_rows", f"{STREAMS}:schedule_in_fragments"
 register(helper(Route, "tir_kernels.definitions.routing:route", IN_ROWS, RowsConfig(1, 256, warps=8, parts=16)))
-register(helper(Combine, "tir_kernels.definitions.routing:combine", IN_ROWS, RowsConfig(1, 1024, parts=8)))
+COMBINE = helper(Combine, "tir_kernels.definitions.routing:combine", IN_ROWS, RowsConfig(1, 1024, parts=8))
+register(replace(COMBINE, successors=sorted_or_not))
 register(helper(Gate, "tir_kernels.definitions.gates:gate", IN_FRAGMENTS, RowsConfig(64, 64)))
 register(helper(GateBackward, "tir_kernels.definitions.gates:gate_backward", IN_FRAGMENTS, RowsConfig(64, 64)))

@@ -110,8 +110,9 @@ class Kind:
     is_seldom: Callable[[Any, Kernel], bool] = lambda spec, kernel: False
     # What a GPU launches besides, for a program that launched this spec and the listed ones on the CPU.
     on_gpu: Callable[[Any, Sequence[Spec]], list[Spec]] = lambda spec, listed: []
-    # What some of the calls that an earlier release listed under this spec take now. A build of the list adds them.
-    successors: Callable[[Any], list[Spec]] = lambda spec: []
+    # What a build of a list adds for this spec, given the listed ones: what calls that an earlier release listed under
+    # it take now, or what the same calls take at other sizes where the spec alone does not tell.
+    successors: Callable[[Any, Sequence[Spec]], list[Spec]] = lambda spec, listed: []
     # What a model usually asks for, given a dtype, head dimensions and the architecture: `build` with no list.
     common: Callable[[str, Sequence[int], str], list[Spec]] = lambda dtype, head_dims, arch: []
     built_by_default: bool = False  # `build` takes its common specs when no operator is named
