@@ -106,6 +106,26 @@ def test_fp8_experts_are_joined(tmp_path):
     assert torch.equal(experts_of(model).gate_up_proj.dequantize(F64), torch.stack(both))
 
 
+@pytest.mark.parametrize("kind", ["fp8", "nf4"])
+def test_layers_for_multi_token_prediction_are_passed_over(tmp_path, monkeypatch, kind):
+    """DeepSeek's checkpoints have a layer 61, which its model ignores. GLM's patterns match a real layer too."""
+    floats = mixture("deepseek_v3")
+    patterns = [*floats._keys_to_ignore_on_load_unexpected, r"model\.layers\.0.*"]
+    monkeypatch.setattr(type(floats), "_keys_to_ignore_on_load_unexpected", patterns)
+    write(tmp_path, floats, kind)
+    expected, tensors = tk.load_quantized(tmp_path), unshard(tmp_path)
+
+    def with_layer(number):
+        more = {name.replace("layers.0", f"layers.{number}"): x.clone() for name, x in tensors.items()}
+        shard(tmp_path, tensors | more)
+        return tk.load_quantized(tmp_path)
+
+    assert experts_of(expected).quantized_down_proj.format == kind
+    torch.testing.assert_close(with_layer(61).state_dict(), expected.state_dict(), rtol=0, atol=0)
+    with pytest.raises(ValueError, match=r"layers\.1\..* is quantized, but is no linear layer that the model uses"):
+        with_layer(1)
+
+
 def write_gpt_oss(folder):
     """Gives the float model that transformers itself makes of the blocks."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

@@ -7,6 +7,7 @@ to replace, so no float weight ever exists.
 
 import copy
 import os
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from tir_kernels.integrations.transformers.files import Tensors, folder_of, read
 from tir_kernels.integrations.transformers.quantizer import adopt
 from tir_kernels.integrations.transformers.schemes import SAVED, take_scheme
 from tir_kernels.integrations.transformers.settings import Scheme
-from tir_kernels.integrations.transformers.stacking import Layer, stack_experts
+from tir_kernels.integrations.transformers.stacking import Conversions, Layer, stack_experts
 from tir_kernels.ops.checks import HALVES
 from tir_kernels.quantization import QuantizedWeight, QuantLinear, experts
 from tir_kernels.quantization.linears import is_linear, matrix_of
@@ -36,23 +37,27 @@ def load(source: str | os.PathLike[str], device: torch.device, dtype: torch.dtyp
     options = take_our_options(settings)
     scheme = SAVED if options else take_scheme(folder, settings)
     kind, config = architecture(folder, settings)
+    with torch.device("meta"):
+        skeleton = kind._from_config(copy.deepcopy(config))
     tensors = Tensors(folder)
     names = layer_names(folder, scheme, tensors)
     if scheme is SAVED:
         first = read_layer(folder, scheme, tensors, names[0], device).weight
-        layers, config.quantization_config = [], options or options_of(first)  # release 0.1.0 saved no options
+        config.quantization_config = options or options_of(first)  # release 0.1.0 saved no options
+        names, layers = [], []  # our quantizer reads them
     else:
-        layers = [read_layer(folder, scheme, tensors, name, device) for name in names]
+        used = list(filterfalse(Conversions(skeleton).leaves_out, names))
+        if not used:
+            raise ValueError(f"{folder}: a {kind.__name__} uses none of the quantized layers, such as {names[0]}")
+        layers = [read_layer(folder, scheme, tensors, name, device) for name in used]
         first = layers[0].weight
     dtype = dtype or next((x for x in (config.dtype, first.dtype) if x in HALVES), torch.float16)
 
-    read = {layer.name + scheme.separator + part for layer in layers for part in (*scheme.required, *scheme.optional)}
-    read |= {f"{layer.name}.bias" for layer in layers}
+    read = {name + scheme.separator + part for name in names for part in (*scheme.required, *scheme.optional)}
+    read |= {f"{name}.bias" for name in names}
     state = {name: tensors[name] for name in tensors if name not in read}
     if unscaled := next((name for name, x in state.items() if x.is_floating_point() and x.itemsize == 1), None):
         raise ValueError(f"{folder}: {unscaled} is in FP8, but is no linear layer's weight with a scale beside it")
-    with torch.device("meta"):
-        skeleton = kind._from_config(copy.deepcopy(config))
     try:
         stacks = stack_experts(layers, skeleton)
     except ValueError as error:
