@@ -33,6 +33,7 @@ TINY_PREFILL, SMALL_PREFILL, LARGE_PREFILL, LARGEST_PREFILL = (f"prefill, {rows}
 # products, and a third warpgroup has a product to run while two take them. A fourth leaves registers for only 64 keys.
 SCORE_TIME = {128: 1.28, 192: 1.0, 256: 1.08}
 DECODE = {rows: f"decode, {rows} rows" for rows in (16, 32, 64)}
+KEYS_FOR_A_ROW = 4  # the fewest in a part, for each row of its float32 result
 PARTS_IN_A_STEP = 16  # the most that the merge reads at once
 MOST_RESIDENT = 4  # decoding blocks on a multiprocessor: so many keep enough loads under way to fill the memory's pipe
 
@@ -148,8 +149,10 @@ def division(spec: Attention, config: AttentionConfig, sizes: Sizes, card: Card)
     B, H, Hkv, L, S = sizes
     resident = min(max((card.shared_bytes + RESERVED) // (config.shared_bytes(spec) + RESERVED), 1), MOST_RESIDENT)
     at_once = max(resident * card.multiprocessors // (Hkv * cover(L * (H // Hkv), config.rows)), 1)
-    # Shorter parts are worth their while where the card would idle, as long as the merge reads them all in one step.
-    most = max(cover(S, SHORTEST_PART), min(cover(S, SHORTEST_PART // 2), PARTS_IN_A_STEP))
+    # Where the card would idle, a short cache's time is the latency of its steps, one after another. So parts may be as
+    # short as one step, while the merge reads them all at once and their results stay small beside their keys.
+    shortest = max(config.cols, KEYS_FOR_A_ROW * min(L * (H // Hkv), config.rows))
+    most = max(cover(S, SHORTEST_PART), min(cover(S, shortest), PARTS_IN_A_STEP))
     even_parts = max(min(at_once // B, most), 1)
     # Dividing on the device takes a launch, which is wasted where even a full sequence's parts would be short.
     can_gain = spec.layout != "dense" and B > 1 and cover(S, even_parts) > 2 * SHORTEST_PART
