@@ -40,21 +40,21 @@ def assert_layer(device, m, n, k, group_size=128, dtype=BF16, **options):
 
 
 @on_hopper_too
-@pytest.mark.parametrize("rows", [250, pytest.param(379, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("rows", [500, pytest.param(379, marks=pytest.mark.exhaustive)])
 def test_ragged_layer(device, rows):
     for _ in range(2):  # the second call is replayed
-        assert_layer(device, rows, 203, 1099)
+        assert_layer(device, rows, 139, 523)
 
 
 @native
 @pytest.mark.parametrize("group_size", [256, None])
 def test_wider_groups_in_float16_with_an_activation(device, group_size):
-    assert_layer(device, 150, 72, 600, group_size, F16, activation="silu")
+    assert_layer(device, 260, 72, 600, group_size, F16, activation="silu")
 
 
 @pytest.mark.devices("cuda")
 def test_layer_of_many_tiles(device):
-    assert_layer(device, 2051, 4107, 1099)
+    assert_layer(device, 2051, 4107, 4299)
 
 
 @on_hopper_too
@@ -70,9 +70,9 @@ def test_rounding_is_pytorchs_for_every_value(device):
 
 @on_hopper_too
 def test_zeros_infinity_and_nan_stay_in_their_own_rows(device):
-    (weight, _), x = fp8_weight(device, 203, 1099), randn(device, 250, 1099, dtype=BF16)
-    x[3], x[4, 1098], x[5, 0], x[6, 7] = 0, torch.inf, torch.nan, 1e30
-    out = tk.quantized_linear(x, weight, torch.zeros_like(x[0, :203]), fp8_activations=True)
+    (weight, _), x = fp8_weight(device, 139, 299), randn(device, 500, 299, dtype=BF16)
+    x[3], x[4, 298], x[5, 0], x[6, 7] = 0, torch.inf, torch.nan, 1e30
+    out = tk.quantized_linear(x, weight, torch.zeros_like(x[0, :139]), fp8_activations=True)
     assert (out[3] == 0).all() and not out[4:6].isfinite().any()
     assert out[:4].isfinite().all() and out[6:].isfinite().all()
 
@@ -86,7 +86,7 @@ def test_few_rows_and_ampere_keep_16_bits(device):
 
 @cpu_only
 def test_gradient_passes_straight_through_the_rounding(device):
-    (weight, _), x = fp8_weight(device, 72, 256), randn(device, 150, 256, dtype=BF16, grad=True)
+    (weight, _), x = fp8_weight(device, 72, 256), randn(device, 260, 256, dtype=BF16, grad=True)
     outputs = [tk.quantized_linear(x, weight, fp8_activations=wanted) for wanted in (True, False)]
     assert not torch.equal(*outputs)
     assert_same(*(torch.autograd.grad(out, x, torch.ones_like(out)) for out in outputs))
@@ -94,7 +94,7 @@ def test_gradient_passes_straight_through_the_rounding(device):
 
 @cpu_only
 def test_layers_and_models_keep_the_option(device):
-    linear, x = nn.Linear(256, 72, dtype=BF16), randn(device, 2, 75, 256, dtype=BF16)
+    linear, x = nn.Linear(256, 72, dtype=BF16), randn(device, 2, 130, 256, dtype=BF16)
     layer = tk.QuantLinear.from_linear(linear, format="fp8", fp8_activations=True)
     model = tk.quantize_model(nn.Sequential(linear), format="fp8", fp8_activations=True)
     loaded = tk.QuantLinear(256, 72, format="fp8", fp8_activations=True, dtype=BF16)

@@ -26,11 +26,25 @@ from tir_kernels.specs.scaled import RUN, Fp8Linear, RoundRows
 
 # The bits of 2 ** -100. A row of zeros is taken to reach that, so that its scale and the reciprocal are normal numbers.
 LEAST_PEAK = (EXPONENT_BIAS - 100) << FLOAT32_MANTISSA_BITS
+PARTS = 16  # of a row, whose maxima are found first
 
 
 def input_at(place: Expr) -> Expr:
     """The input whose code lies at this place among an output's bytes: those of a run's two halves take turns."""
     return place // RUN * RUN + place % 2 * (RUN // 2) + place % RUN // 2
+
+
+def row_maxima(tile: Buffer) -> Buffer:
+    """Of a tile whose rows are spread over many threads. It takes two rounds, so that no thread has much to read."""
+    rows, cols = map(int, tile.shape)
+
+    def largest(source: Buffer, shape: Sequence[int], terms: int, where: blocks.Formula) -> Buffer:
+        ended = blocks.compute("ended", source.shape, lambda *at: source[at], "int32", blocks.ACCUMULATED)
+        target = blocks.temporary("largest", shape, "int32")
+        return blocks.fold(target, terms, lambda *at: T.int32(0), tirx.Max, lambda *at: ended[where(*at)])
+
+    parts = largest(tile, (rows, PARTS), cols // PARTS, lambda i, part, n: (i, n * PARTS + part))
+    return largest(parts, (rows,), PARTS, lambda i, part: (i, part))
 
 
 def round_rows(spec: RoundRows, config: RowsConfig) -> PrimFunc:
@@ -63,21 +77,17 @@ def round_rows(spec: RoundRows, config: RowsConfig) -> PrimFunc:
                 blocks.fold(
                     new_peaks, RUN, lambda *at: peaks[at], tirx.Max, lambda i, run, k: magnitude(x[i, run * RUN + k])
                 )
-            ended = blocks.compute("ended", peaks.shape, lambda *at: peaks[at], "int32", blocks.ACCUMULATED)
-            peak = blocks.temporary("peak", (rows,), "int32")
-            blocks.fold(peak, cols // RUN, lambda i: T.int32(0), tirx.Max, lambda i, run: ended[i, run])
+            peak = row_maxima(peaks)
             scale = blocks.compute("scale", (rows,), lambda i: T.reinterpret("float32", peak[i]) / LARGEST_E4M3)
             reciprocal = blocks.compute("reciprocal", (rows,), lambda i: 1.0 / scale[i])
             blocks.store("scales", (rows,), Scale, lambda i: (top + i < M, (top + i,)), lambda i: scale[i])
             with scan("round", count(K, cols)) as (step, _):
                 y = load(step)
-                blocks.store_rounded(
-                    "codes",
-                    shape,
-                    Q,
-                    lambda i, k: place(step, i, k, padded_K),
-                    lambda i, k: nearest_e4m3(y[i, input_at(k)].astype("float32") * reciprocal[i]),
+                scaled = blocks.compute(
+                    "scaled", shape, lambda i, k: y[i, input_at(k)].astype("float32") * reciprocal[i]
                 )
+                codes = blocks.compute("codes", shape, lambda *at: nearest_e4m3(scaled[at]), "uint8", blocks.CONVERT)
+                blocks.store("out", shape, Q, lambda i, k: place(step, i, k, padded_K), lambda *at: codes[at])
     return builder.get()
 
 

@@ -58,7 +58,9 @@ def _fall_back(target: Target, spec: Spec, sizes: tuple[int, ...], error: BuildE
         records.withdraw(unbuilt, target.card, str(error))
         return True
     older = replace(target, arch="sm_80")
-    if target.arch != "sm_90a" or modules.find(kinds.choose(spec, sizes, older.card, older.arch)) is None:
+    if target.arch != "sm_90a" or not kinds.kernels_for(spec, older.card, older.arch):
+        return False
+    if modules.find(kinds.choose(spec, sizes, older.card, older.arch)) is None:
         return False
     modules.logger.warning("Using sm_80 kernels, as TIR_KERNELS_ARCH=sm_80 would. %s", error)
     _fallbacks[target, spec] = older

@@ -32,6 +32,18 @@ uint32_t prmt(uint32_t a, uint32_t b, uint32_t selector) {
   return result;
 }
 
+// Saturating. Its search by halves ends at the nearest code, or in a tie at the even one.
+uint8_t to_e4m3(float value) {
+  if (std::isnan(value)) return 0x7f;
+  int code = 0;
+  for (int step = 64; step; step /= 2) {
+    int next = code + step;  // 0x7f is NaN, which compares false
+    float middle = (element(e4m3, next - 1, 0) + element(e4m3, next, 0)) / 2;
+    if (std::fabs(value) > middle || (std::fabs(value) == middle && next % 2 == 0)) code = next;
+  }
+  return code | std::signbit(value) << 7;
+}
+
 uint16_t to_float16(double value) { return std::bit_cast<uint16_t>(_Float16(value)); }
 float from_float16(uint16_t raw) {
   uint32_t sign = uint32_t(raw & 0x8000) << 16, rest = uint32_t(raw & 0x7fff) << 13;
