@@ -33,7 +33,8 @@ class Pinned(runtime.Target):
     launches: list = field(default_factory=list, compare=False)
 
     def choose(self, spec, sizes):
-        return self.kernel if spec == self.kernel.spec else self.inner.choose(spec, sizes)
+        usual = self.inner.choose(spec, sizes)  # after a detour it has another spec
+        return self.kernel if self.kernel.spec in (spec, usual.spec) else usual
 
     def load(self, kernel, spec):
         module = self.inner.load(kernel, spec)

@@ -76,11 +76,16 @@ def check_operand(name: str, x: Tensor, beside: Tensor | None = None) -> None:
         )
 
 
+def is_one_scale(x: Tensor) -> bool:
+    """By its shape alone, which is all that DTensor shows a sharding rule."""
+    return x.ndim <= 2 and all(size == 1 for size in x.shape)
+
+
 def scaling_of(input: Tensor, other: Tensor, input_scale: Tensor, other_scale: Tensor) -> str:
     """Where the scales' shapes fit more than one scaling, all that fit mean the same."""
     (M, K), N = input.shape, other.shape[1]
     depth, across = (K + BLOCK - 1) // BLOCK, (N + BLOCK - 1) // BLOCK
-    one_for_input, one_for_other = (x.ndim <= 2 and x.numel() == 1 for x in (input_scale, other_scale))
+    one_for_input, one_for_other = is_one_scale(input_scale), is_one_scale(other_scale)
     if one_for_input and one_for_other:
         return BY_TENSOR
     input_by_row, input_by_block = one_for_input or input_scale.shape == (M, 1), input_scale.shape == (M, depth)
