@@ -117,7 +117,7 @@ def fp8_linear(spec: Fp8Linear, config: GemmConfig) -> PrimFunc:
                     return words[row, column] >> place % 4 * 8
 
                 codes = blocks.compute("codes", (cols, config.depth), code, "uint8", blocks.CONVERT)
-                scale = blocks.compute("scale", (cols,), lambda output: w.scale(0, output, 0))
+                scale = blocks.compute("scale", (cols,), lambda output: w.factor(w.scales, 0, output))
                 return Step(View(codes, stands_for=E4M3), [lambda output, token: scale[output]] * config.strips)
 
             accumulate(steps, begin, strips)
