@@ -78,6 +78,16 @@ def test_a_merge_keeps_what_was_learnt(tmp_path, family, dora, quantized_first, 
     torch.testing.assert_close(loaded.state_dict(), merged.state_dict(), rtol=0, atol=0)
 
 
+def test_a_merge_turns_fp8_activations_off_in_its_own_layers(tmp_path):
+    base = tk.quantize_model(small("qwen2", dtype=torch.float16), format="fp8", fp8_activations=True)
+    merged = adapted(base, target_modules=["q_proj"]).merge_and_unload()
+    merged.save_pretrained(tmp_path)
+    for model in (merged, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
+        attention = model.model.layers[0].self_attn
+        assert (attention.q_proj.fp8_activations, attention.k_proj.fp8_activations) == (False, True)
+        assert attention.q_proj.format is None
+
+
 def test_quantizing_after_get_peft_model_spares_all_that_trains():
     options = {"target_modules": ["q_proj", "v_proj"], "modules_to_save": ["o_proj"]}
     model = adapted(small("qwen2", dtype=torch.float16), **options)

@@ -11,6 +11,7 @@ from tir_kernels.quantization.holder import Holder
 from tir_kernels.quantization.layout import TENSORS, Packed, blank, is_distributed
 from tir_kernels.quantization.tensor import LayerWeight
 from tir_kernels.quantization.weight import QuantizedWeight, layer_product, quantize
+from tir_kernels.specs.formats import FP8
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -88,6 +89,11 @@ class QuantLinear(Holder, nn.Linear):
     def _choose_activations(self, in_fp8: bool) -> None:
         check_fp8_activations(in_fp8, self.format, self.group_size)
         self.fp8_activations = in_fp8
+
+    def _hold(self, weight: QuantizedWeight) -> None:
+        super()._hold(weight)
+        if self.format != FP8.name:  # as it is once an adapter has been merged into an FP8 weight
+            self.fp8_activations = False
 
     @classmethod
     def _sharing(cls, weight: QuantizedWeight, bias: nn.Parameter | None) -> Self:

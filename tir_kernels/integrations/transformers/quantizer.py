@@ -202,8 +202,8 @@ class Quantizer(HfQuantizer):
         if self.errors:
             raise ValueError(f"cannot load {model.name_or_path or 'the checkpoint'}: {self.errors[0]}")
         for layer, weight in self.arrived.items():
-            install(layer, weight)
             layer.fp8_activations = self.quantization_config.fp8_activations
+            install(layer, weight)  # which turns them off again for a layer that a merge has left in integers
         for (module, name), weight in self.arrived_stacks.items():
             install_stack(module, name, weight)
         switch_quantized_experts(model)
