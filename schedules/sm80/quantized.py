@@ -5,10 +5,10 @@ from tvm.s_tir.schedule import LoopRV
 
 from tir_kernels.definitions.blocks import CONVERT
 from tir_kernels.intrinsics.convert import convert
-from tir_kernels.intrinsics.warp import LANE, LOCAL, QUAD
+from tir_kernels.intrinsics.warp import LANE, QUAD
 from tir_kernels.lowering import marks
 from tir_kernels.schedules.memory import copy_in, pipeline
-from tir_kernels.schedules.roles import Blocks, place_buffers
+from tir_kernels.schedules.roles import Blocks, block_of, place_buffers, writer
 from tir_kernels.schedules.sm80.gemm import finish_through_shared
 from tir_kernels.schedules.sm80.steps import Computed, elementwise, multiply, tensorize
 from tir_kernels.schedules.threads import Warps, by_team, by_warp, deal, in_fragments, launch, unroll
@@ -25,12 +25,12 @@ def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1) -> 
     for load in blocks.loads:
         is_activations = load in blocks.right.values()
         sch.annotate(copy_in(sch, load, warps), marks.UNFILLED, int(is_activations))
-    load_words(sch, blocks, warps)
+    words = load_words(sch, blocks, warps)
     for product, codes in blocks.left.items():
         multiply(sch, product, warps, left=Computed(codes, packing.tile_depth(spec.bits) // 2))
         convert_codes(sch, spec, sch.get_loops(codes)[-2:])
     for name in blocks.elementwise:
-        if name not in (*blocks.with_role(CONVERT), *blocks.epilogue):
+        if name not in (words, *blocks.with_role(CONVERT), *blocks.epilogue):
             in_fragments(sch, name, warps)
     finish_through_shared(sch, blocks.epilogue, warps, transposed=True)
     pipeline(sch, config.stages, warps)
@@ -42,15 +42,15 @@ def schedule_dequantize(sch: Schedule, spec: Dequantize, config: RowsConfig) -> 
     place_buffers(sch, shared=blocks.results)
     for load in blocks.loads:
         copy_in(sch, load, warps)
-    load_words(sch, blocks, warps)
+    words = load_words(sch, blocks, warps)
     for codes in blocks.with_role(CONVERT):
         convert_codes(sch, spec, by_warp(sch, sch.get_loops(codes), warps))
-    elementwise(sch, [name for name in blocks.elementwise if blocks.roles[name] != CONVERT], warps)
+    elementwise(sch, [name for name in blocks.elementwise if name not in (words, *blocks.with_role(CONVERT))], warps)
 
 
-def load_words(sch: Schedule, blocks: Blocks, warps: Warps) -> None:
-    """Each lane takes its four words of a tile in one load. They are the first thing that a converter reads."""
-    fragment = sch.cache_read(blocks.with_role(CONVERT)[0], 0, LOCAL)
+def load_words(sch: Schedule, blocks: Blocks, warps: Warps) -> str:
+    """Each lane takes its four words of a tile in one load. Gives that block: a converter reads its tile first."""
+    fragment = writer(sch, block_of(sch, blocks.with_role(CONVERT)[0]).reads[0].source)
     rows, cols = by_team(sch, fragment, warps)
     (cols,) = by_warp(sch, [cols], warps)
     tile, quad, lane, vector = sch.split(cols, [None, 8, 4, 4])
@@ -58,7 +58,8 @@ def load_words(sch: Schedule, blocks: Blocks, warps: Warps) -> None:
     deal(sch, lane, LANE)
     unroll(sch, rows, tile)
     sch.vectorize(vector)
+    return fragment
 
 
-def convert_codes(sch: Schedule, spec: Codes, loops: list[LoopRV]) -> None:
-    tensorize(sch, loops, (16, packing.tile_depth(spec.bits) // 2), convert(spec.weight_format, spec.dtype))
+def convert_codes(sch: Schedule, spec: Codes, loops: list[LoopRV], prescaled: bool = False) -> None:
+    tensorize(sch, loops, (16, packing.tile_depth(spec.bits) // 2), convert(spec.weight_format, spec.dtype, prescaled))

@@ -13,5 +13,5 @@ def schedule(sch: Schedule, spec: GroupedGemm, config: GemmConfig) -> None:
 
 
 def schedule_quantized(sch: Schedule, spec: GroupedQuantized, config: GemmConfig) -> None:
-    """A warp has 16 outputs, so a gate's sum and up's are in different warps."""
-    quantized.schedule(sch, spec, config, config.group, exchange=bool(spec.pairing))
+    """Neighbouring slots often have one expert. Launched together, all but the first find its weights in L2."""
+    quantized.schedule(sch, spec, config, config.group)

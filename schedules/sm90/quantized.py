@@ -13,23 +13,20 @@ from tir_kernels.specs import GemmConfig
 from tir_kernels.specs.products import Codes
 
 
-def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1, exchange: bool = False) -> None:
-    """Each warpgroup takes 64 outputs. While one converts or scales, another's product runs.
-
-    With `exchange` a result needs sums of several warps, as it does under sliced-K.
-    """
-    exchange = exchange or config.slices > 1
+def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1) -> None:
+    """Each warpgroup takes 64 or 128 outputs. While one converts or scales, another's product runs."""
+    exchange = spec.exchanges_sums(config)
     blocks, warps = Blocks(sch), Warps(config.warp_cols, config.warp_rows, config.slices, grouped=True)
     launch(sch, group)
     place_buffers(sch, shared=blocks.epilogue[:1] if exchange else blocks.results)
     load_by_tma(sch, blocks, config.stages)
-    load_words(sch, blocks, warps)
+    words = load_words(sch, blocks, warps)
     for product in blocks.products:
         multiply(sch, product, warps)
     for name in blocks.elementwise:
         if blocks.roles[name] == CONVERT:
-            convert_codes(sch, spec, by_warp(sch, by_team(sch, name, warps), warps))
-        elif name not in blocks.epilogue:
+            convert_codes(sch, spec, by_warp(sch, by_team(sch, name, warps), warps), config.prescaled)
+        elif name not in (words, *blocks.epilogue):
             in_fragments(sch, name, warps)
     if exchange:
         finish_through_shared(sch, blocks.epilogue, warps, transposed=True)

@@ -58,7 +58,7 @@ def gather(sch: Schedule, load: str) -> LoopRV:
 
 
 def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
-    """Each warpgroup takes 64 rows. Gives the loop that issues its instructions.
+    """Each warpgroup takes 64 rows, or from registers a multiple. Gives the loop that issues its instructions.
 
     float32 takes one TF32 pass, and its operands must be loaded tiles.
     """
@@ -79,7 +79,7 @@ def multiply(sch: Schedule, name: str, warps: Warps) -> LoopRV:
     if "float32" in dtypes:
         for operand in (a, b):
             round_to_tf32(sch, writer(sch, operand.source))
-    sch.tensorize(i, wgmma(*dtypes, extent(sch, j), a.source.scope(), *transposed))
+    sch.tensorize(i, wgmma(*dtypes, extent(sch, j), a.source.scope(), *transposed, height=extent(sch, i)))
     sch.unroll(k)
     sch.annotate(k, marks.PRODUCT, 1)
     return k

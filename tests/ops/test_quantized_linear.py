@@ -155,6 +155,14 @@ def test_small_large_negative_and_zero_scales(device, factor):
     assert_quantized(PLAIN, (codes, scales * factor, zeros), randn(device, 5, 264, scale=0.25))
 
 
+@pytest.mark.parametrize("factor", [2.0**126, 2.0**-110])
+def test_bfloat16_scales_near_the_ends_of_their_range(device, factor):
+    """The tensor cores get these integers 64 times too small. Making up for that in the scale would overflow."""
+    form = WeightFormat(dtype=BF16)
+    codes, scales, zeros = form.draw(40, 264, device)
+    assert_quantized(form, (codes, scales * factor, zeros), randn(device, 5, 264, dtype=BF16, scale=2**-6))
+
+
 def test_nan_stays_in_its_own_row(device):
     x = randn(device, 5, 200)
     x[3, 199] = torch.nan

@@ -6,9 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.quantization.samples import sample, seeded
+from tir_kernels.bench.cases import WeightFormat
 from tir_kernels.quantization import QuantizedWeight
 from tir_kernels.quantization.layout import pack, unpack
 from tir_kernels.quantization.plain import read_codes
+from tir_kernels.specs.formats import NAMED
 from tir_kernels.specs.packing import locate, tile_depth
 
 
@@ -31,6 +33,13 @@ def test_every_code_lies_where_the_kernels_look_for_it(n, k, bits):
 def test_unpacking_undoes_packing(n, k, bits):
     drawn, packed = packed_sample(n, k, bits)
     assert all(torch.equal(back, original) for back, original in zip(unpack(packed)[:3], drawn[:3], strict=True))
+
+
+@pytest.mark.parametrize("format", NAMED)
+def test_unpacking_undoes_scattered_bits_and_swapped_codes(format):
+    form = WeightFormat.named(format, torch.bfloat16)
+    drawn = form.draw(37, 200, torch.device("cpu"))
+    assert torch.equal(unpack(form.pack(drawn)._packed).codes, drawn[0])
 
 
 def test_scales_and_zeros_are_transposed_and_padded_to_whole_tiles():

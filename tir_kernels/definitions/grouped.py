@@ -32,7 +32,8 @@ def results(spec: Grouped, experts: Expr, height: Expr, width: Expr, columns: Co
                 outputs = (T.min(columns.output(left, source(j)), last) for source in columns.sources)
                 terms = [x + Bias[slot.expert, n].astype("float32") for x, n in zip(terms, outputs, strict=True)]
             result = gate.value(*terms) if gate else terms[0]
-            return tirx.Select(slot.has_weight, result, f32(0)) if spec.bias or gate else result
+            # The sums of a slot with no weight are 0, and only a bias or a formula makes something else of those.
+            return tirx.Select(slot.has_weight, result, f32(0)) if spec.bias or spec.formula else result
 
         def place(i: Expr, j: Expr) -> tuple[Expr, Sequence[Index]]:
             return T.And(slot.top + i < slot.end, left + j < columns.N), (slot.top + i, left + j)
@@ -63,10 +64,11 @@ def grouped_gemm(spec: GroupedGemm, config: GemmConfig) -> PrimFunc:
 
 
 def grouped_quantized(spec: GroupedQuantized, config: GemmConfig) -> PrimFunc:
-    """As `grouped_gemm`, by quantized weights. A gate's two sums meet in shared memory, so any runs will do."""
+    """As `grouped_gemm`, by quantized weights."""
     experts, height, width = sizes("E M N")
     rows, cols = config.rows, config.cols
-    columns = Columns(spec.pairing, cols, cols // 2, *narrow(width))
+    run = cols // 2 if spec.exchanges_sums(config) else cols // config.warp_cols // 2
+    columns = Columns(spec.pairing, cols, run, *narrow(width))
     with blocks.kernel("grouped_quantized") as builder:
         A, weight = tensor("A", sizes("A_rows K"), spec.dtype), quantized.Weight(spec, (experts,))
         groups, finish = Groups(spec, config, experts, height), results(spec, experts, height, width, columns)
@@ -78,7 +80,7 @@ def grouped_quantized(spec: GroupedQuantized, config: GemmConfig) -> PrimFunc:
                 groups.input_rows(slot, config.specialized),
             )
             firsts = [left, columns.N + left] if spec.pairing == HALVES_PAIRED else [columns.output(left, 0)]
-            outputs = quantized.Outputs(cols, firsts, (slot.expert,))
+            outputs = quantized.Outputs(cols, firsts, (slot.expert,), run)
             sums = quantized.accumulate(
                 steps, A, lambda i: input_row(slot.top + i, tokens), weight, outputs, spec.looks_rows_up
             )

@@ -26,15 +26,23 @@ def depth_of(dtype: str) -> int:
 
 
 @cache
-def wgmma(a_dtype: str, b_dtype: str, cols: int, a_scope: str, a_transposed: bool, b_transposed: bool) -> str:
-    """A transposed operand is stored with the reduction along its rows."""
+def wgmma(
+    a_dtype: str, b_dtype: str, cols: int, a_scope: str, a_transposed: bool, b_transposed: bool, height: int = 64
+) -> str:
+    """A transposed operand is stored with the reduction along its rows.
+
+    A taller A takes an instruction for each 64 rows. Each warp then holds one band of neighbouring rows, and gives each
+    instruction 16 of them, which it can do only from registers.
+    """
+    if height > 64 and a_scope == SHARED:
+        raise ValueError(f"a warpgroup takes 64 rows of a tile in shared memory, not {height}")
     can_transpose, depth = BYTES[b_dtype] == 2, depth_of(b_dtype)
     if (a_transposed or b_transposed) and not can_transpose:
         raise ValueError(f"wgmma transposes only 16-bit operands, so tiles of {b_dtype} must be stored with K last")
     a_way, b_way = (-1 if transposed else 1 for transposed in (a_transposed, b_transposed))
 
     def describe(C: Buffer, A: Buffer, B: Buffer) -> None:
-        with elements("SSR", 64, cols, depth) as (i, j, k):
+        with elements("SSR", height, cols, depth) as (i, j, k):
             term = value(A[(i, k)[::a_way]], a_dtype) * value(B[(j, k)[::b_way]], b_dtype)
             T.buffer_store(C, C[i, j] + term, [i, j])
 
@@ -42,8 +50,8 @@ def wgmma(a_dtype: str, b_dtype: str, cols: int, a_scope: str, a_transposed: boo
         return tirx.call_pure_extern("uint64", DESCRIPTOR, T.address_of(tile[0, 0]))
 
     def implement(C: Buffer, A: Buffer, B: Buffer, quad: Expr, lane: Expr) -> None:
-        with T.serial(4, annotations={THREADS: WARP}) as warp:
-            rows = [16 * warp + 8 * m + quad for m in (0, 1)]
+        with T.serial(4, annotations={THREADS: WARP}) as warp, T.unroll(height // 64) as part:
+            rows = [height // 4 * warp + 16 * part + 8 * m + quad for m in (0, 1)]
             c = [C[row, n + 2 * lane + e] for n in range(0, cols, 8) for row in rows for e in (0, 1)]
             if a_scope == SHARED:
                 a, transposes = [descriptor(A)], [int(a_transposed), int(b_transposed)]
@@ -55,8 +63,8 @@ def wgmma(a_dtype: str, b_dtype: str, cols: int, a_scope: str, a_transposed: boo
             ptx(f"wgmma.mma_async.sync.aligned.m64n{cols}k{depth}.{types}", *c, *a, descriptor(B), *options)
 
     operands = [
-        Operand((64, depth)[::a_way], stored_as(a_dtype), a_scope),
+        Operand((height, depth)[::a_way], stored_as(a_dtype), a_scope),
         Operand((cols, depth)[::b_way], stored_as(b_dtype), SHARED),
     ]
-    name = f"wgmma_{a_dtype}_{b_dtype}_{cols}_{a_scope}_{a_transposed}_{b_transposed}"
-    return register(name, Operand((64, cols), "float32"), operands, describe, implement, True)
+    name = f"wgmma_{a_dtype}_{b_dtype}_{cols}_{a_scope}_{a_transposed}_{b_transposed}_{height}"
+    return register(name, Operand((height, cols), "float32"), operands, describe, implement, True)

@@ -3,6 +3,7 @@
 `specs.packing.locate` only reorders the digits of n and k, so it is one permutation of a view, with no index tensor.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -76,7 +77,7 @@ def blank(
 
 def pack(plain: Plain) -> Packed:
     """The result shares no memory with `plain`."""
-    codes, bits = plain.codes, plain.bits
+    codes, bits = _swap_codes(plain.codes, plain.weight_format), plain.bits
     *stack, out_features, columns = codes.shape
     packed = blank(
         out_features, columns, plain.weight_format, plain.group_size, codes.device, plain.scales.dtype, stack
@@ -86,6 +87,8 @@ def pack(plain: Plain) -> Packed:
     digits = _reorder(F.pad(codes, padding) if any(padding) else codes, _PLAIN, _stored(packed), packed)
     octets = join_fields(digits, bits)
     packed.words.unsqueeze(-1).view(torch.uint8).view(octets.shape).copy_(octets)
+    if places := _scattered_places(packed):
+        packed = packed._replace(words=_move_bits(packed.words, range(16), places))
 
     packed.scales[..., :out_features] = plain.scales.detach().mT
     if plain.zeros is not None:
@@ -101,14 +104,40 @@ def unpack(packed: Packed) -> Plain:
     """The result may hold views of `packed`. A sharded weight is gathered, so all its ranks must make this call."""
     packed = packed.map(lambda tensor: tensor.full_tensor() if is_distributed(tensor) else tensor)
     outputs = slice(packed.out_features)
-    digits = _reorder(split_fields(packed.words, packed.bits), _stored(packed), _PLAIN, packed)
+    places = _scattered_places(packed)
+    words = _move_bits(packed.words, places, range(16)) if places else packed.words
+    digits = _reorder(split_fields(words, packed.bits), _stored(packed), _PLAIN, packed)
     columns = packed.in_features if packed.permutation is None else packed.permutation.shape[-1]
     codes = digits.flatten(_PLAIN.index("k_tile") - len(_PLAIN)).flatten(packed.words.ndim - 2, -2)[
         ..., outputs, :columns
     ]
+    codes = _swap_codes(codes, packed.weight_format)
     zeros = None if packed.zeros is None else packed.zeros.mT[..., outputs, :]
     scales, inputs = packed.scales.mT[..., outputs, :], None if columns == packed.in_features else packed.in_features
     return Plain(codes, scales, zeros, packed.permutation, packed.bits, packed.group_size, packed.format, inputs)
+
+
+def _swap_codes(codes: Tensor, form: Format) -> Tensor:
+    """Its own inverse."""
+    for one, other in form.swapped_codes:
+        codes = torch.where((codes == one) | (codes == other), codes ^ (one ^ other), codes)
+    return codes
+
+
+def _scattered_places(packed: Packed) -> list[int]:
+    return [place for code in packed.weight_format.scattered_bits or () for place in code]
+
+
+def _move_bits(words: Tensor, sources: Sequence[int], targets: Sequence[int]) -> Tensor:
+    """Within each half of every word. The bits that go equally far move together."""
+    masks: dict[int, int] = defaultdict(int)
+    for source, target in zip(sources, targets, strict=True):
+        masks[target - source] |= 0x10001 << target
+    moved = torch.zeros_like(words)
+    for distance, mask in masks.items():
+        shifted = words << distance if distance >= 0 else words >> -distance
+        moved |= shifted.bitwise_and_(mask - 2**32 if mask >= 2**31 else mask)  # as a signed word
+    return moved
 
 
 def _stored(packed: Packed) -> tuple[str, ...]:

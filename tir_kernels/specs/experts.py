@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tir_kernels.specs.attention import RowsConfig
 from tir_kernels.specs.expression import expression_field
 from tir_kernels.specs.kernel import FLOATS, LINE, Spec, one_of
+from tir_kernels.specs.packing import TILE_OUTPUTS
 from tir_kernels.specs.products import ACTIVATIONS, Codes, GemmConfig, Product
 
 MOST_GROUPS = 2**16  # each has a tile's worth of rows to spare, and the rows' numbers have to fit 32 bits
@@ -49,12 +50,17 @@ class GroupedQuantized(Codes, Grouped):
     operator = "grouped_quantized"
     accumulators = 2  # as for `QuantizedMatmul`
 
+    def exchanges_sums(self, config: GemmConfig) -> bool:
+        """A gate's sum and up's end in one thread only if its warp holds a whole tile of codes of each."""
+        holds_both = self.pairing == HALVES_PAIRED and config.cols // config.warp_cols % (2 * TILE_OUTPUTS) == 0
+        return super().exchanges_sums(config) or bool(self.pairing and not holds_both)
+
     def shared_bytes(self, config: GemmConfig) -> int:
         if not self.pairing:
             return self.product_bytes(config)
-        # The gate's and up's sums meet in shared memory. Their scales and zero points are tiles of their own.
+        # The gate's and up's scales and zero points are tiles of their own.
         more_factors = 2 * (config.stages * config.slices * LINE + 1024) if config.specialized else 0
-        return self.product_bytes(config, exchanges_sums=True) + more_factors
+        return self.product_bytes(config, results=config.cols // 2) + more_factors
 
 
 @dataclass(frozen=True)

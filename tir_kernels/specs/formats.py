@@ -26,6 +26,9 @@ class Format:
     group_sizes: tuple[int | None, ...] = GROUP_SIZES
     usual_group_size: int = 128
     exponent_scales: bool = False  # a scale is a power of two, and is stored as one byte (E8M0)
+    # For each code of a half word, where the kernels' layout keeps its bits, from the lowest up, if not side by side.
+    scattered_bits: tuple[tuple[int, ...], ...] | None = None
+    swapped_codes: tuple[tuple[int, int], ...] = ()  # pairs, each of which stands for the other in the kernels' layout
 
     allows_zero_points: ClassVar[bool] = False
     codes_in_order: ClassVar[bool] = False  # within a word: see `packing.locate`
@@ -34,6 +37,12 @@ class Format:
     def values(self) -> tuple[float, ...]:
         """What each code stands for. NaN marks one that no weight may have."""
         raise NotImplementedError
+
+    @property
+    def values_in_layout(self) -> tuple[float, ...]:
+        """What each code of the kernels' layout stands for."""
+        other = {code: partner for pair in self.swapped_codes for code, partner in (pair, pair[::-1])}
+        return tuple(self.values[other.get(code, code)] for code in range(2**self.bits))
 
     @property
     def scale_dtypes(self) -> tuple[str, ...]:
@@ -104,7 +113,15 @@ class Table(Format):
 INTEGERS = {bits: Integers(bits=bits) for bits in BITS}
 FP8 = SmallFloats(name="fp8", bits=8, mantissa_bits=3, has_nan=True, version=11)  # E4M3, PyTorch's float8_e4m3fn
 MXFP4 = SmallFloats(  # E2M1, of the Open Compute Project's microscaling formats
-    name="mxfp4", bits=4, mantissa_bits=1, exponent_scales=True, group_sizes=(32,), usual_group_size=32, version=12
+    name="mxfp4",
+    bits=4,
+    mantissa_bits=1,
+    exponent_scales=True,
+    group_sizes=(32,),
+    usual_group_size=32,
+    version=12,
+    # bfloat16 wants a code in bits 6, 7, 8 and 15. Three codes get there by one shift each, and the last has the rest.
+    scattered_bits=((0, 1, 2, 9), (3, 4, 5, 12), (6, 7, 8, 15), (13, 14, 10, 11)),
 )
 NF4 = Table(  # QLoRA's NormalFloat: quantiles of the normal distribution, as float32
     name="nf4",
@@ -128,6 +145,7 @@ NF4 = Table(  # QLoRA's NormalFloat: quantiles of the normal distribution, as fl
     ),
     usual_group_size=64,
     version=13,
+    swapped_codes=((8, 9), (10, 11), (12, 13)),  # so that in bfloat16 the table suits `convert.differences`
 )
 NAMED: dict[str | None, Format] = {each.name: each for each in (FP8, MXFP4, NF4)}
 

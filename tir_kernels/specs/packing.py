@@ -3,6 +3,9 @@
 The codes of an [N, K] weight are int32 `words[ceil(K / tile_depth), ceil(N / 16) * 128]`. A tile is 16 outputs by
 `tile_depth` inputs in 128 words. Each lane of a warp takes four of them in one 16-byte load, and finds there just the
 codes that mma wants from that lane: outputs n and n + 8, inputs 2 lane + 8 i + {0, 1}.
+
+To suit its converter, a format may also scatter the bits within each half of a word, or swap some codes for others:
+see `formats.Format`.
 """
 
 from typing import Any

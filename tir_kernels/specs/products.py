@@ -29,6 +29,9 @@ class GemmConfig(TensorCoreConfig):
     # need registers beside the totals.
     strips: int = 1
     swapped: bool = False  # it computes B A^T, since wgmma's left operand has 64 rows and its right one as few as 8
+    # Quantized products: each weight is scaled, and so rounded to 16 bits, before the tensor cores take it. Otherwise
+    # each group's sums are scaled, which takes a second tile of accumulators.
+    prescaled: bool = False
 
     @property
     def threads(self) -> int:
@@ -127,15 +130,24 @@ class Codes(Spec):
                 choices = " or ".join(map(str, dict.fromkeys(accepted)))
                 raise ValueError(f"{name} is {value}, but for {form} weights it must be {choices}")
 
-    def product_bytes(self, config: GemmConfig, exchanges_sums: bool = False) -> int:
-        """The shared memory of a product with these codes."""
+    @property
+    def can_prescale(self) -> bool:
+        """Whether the input's dtype holds every scale exactly."""
+        return self.scale_dtype == self.dtype or (self.weight_format.exponent_scales and self.dtype == "bfloat16")
+
+    def exchanges_sums(self, config: GemmConfig) -> bool:
+        """Whether a product's float32 sums go through shared memory, so that any thread can finish any result."""
+        return not config.specialized or config.slices > 1
+
+    def product_bytes(self, config: GemmConfig, results: int | None = None) -> int:
+        """The shared memory of a product with these codes, whose tile has `results` columns if not the config's."""
         item, tile, slots = BYTES[self.dtype], config.rows * config.cols, config.stages * config.slices
         groups = config.cols * config.depth // min(self.group_size or config.depth, config.depth)  # of a stage
         operands = config.rows * config.depth * item + config.cols * config.depth * self.bits // 8
         factors = [groups * BYTES[self.scale_dtype], groups] if self.zero_points else [groups * BYTES[self.scale_dtype]]
         sums = config.slices * tile * 4
         if config.specialized:  # TMA starts each of its tiles on a line
-            result = sums if config.slices > 1 or exchanges_sums else tile * item
+            result = sums if self.exchanges_sums(config) else config.rows * (results or config.cols) * item
             return config.specialized_bytes(0, slots * operands, result, *(slots * max(size, LINE) for size in factors))
         return max(slots * (operands + sum(factors)) + ROUNDING, sums)
 
