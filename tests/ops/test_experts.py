@@ -168,6 +168,16 @@ def test_wide_layer_copies_its_rows_once_and_is_replayed(device):
     assert [kernel.spec.gathered for kernel in launched if getattr(kernel.spec, "pairing", None)] == [False]
 
 
+@pytest.mark.devices("hopper", "cuda")
+def test_wide_quantized_layer_copies_its_rows_once(device):
+    inputs = layer(device, 300, E=2, H=16, width=FEWEST_OUTPUTS_TO_COPY // 2)
+    assert_quantized_layer(inputs, quantized(inputs))
+    x, *stacks, ids, weights = (each.cpu() for each in inputs)
+    call = partial(tk.moe, x, *map(tk.quantize, stacks), ids, weights)
+    launched = trace(call, Target(CARDS["H100"], "sm_90a"))
+    assert [kernel.spec.gathered for kernel in launched if getattr(kernel.spec, "pairing", None)] == [False]
+
+
 @pytest.mark.devices("hopper")
 def test_layer_gathers_rows_for_wgmma(device):
     assert_layer(layer(device, 150))

@@ -111,7 +111,7 @@ def gate_alone(spec: Grouped) -> Gate:
     return Gate(spec.dtype, spec.pairing, spec.activation, formula=spec.formula)
 
 
-def can_copy(spec: GroupedGemm, arch: str) -> bool:
+def can_copy(spec: Grouped, arch: str) -> bool:
     return arch == "sm_90a" and spec.gathered and not spec.ids and spec.dtype != "float32"
 
 
@@ -124,19 +124,26 @@ def is_worth_copying(sizes: Sizes) -> bool:
     return sizes[2] >= FEWEST_OUTPUTS_TO_COPY and not fits_rows(128, sizes)
 
 
-def detour(spec: GroupedGemm, sizes: Sizes, card: Card, arch: str) -> Grouped:
+def copying_detour(spec: Grouped, sizes: Sizes, card: Card, arch: str) -> Grouped:
+    return replace(spec, gathered=False) if can_copy(spec, arch) and is_worth_copying(sizes) else spec
+
+
+def copying_companions(spec: Grouped, configs: list[GemmConfig], arch: str) -> list[Spec]:
+    return [replace(spec, gathered=False)] if can_copy(spec, arch) else []
+
+
+def detour(spec: Grouped, sizes: Sizes, card: Card, arch: str) -> Grouped:
     """Interleaved columns would leave a tile's results in other threads than its store wants them in.
 
     That is no matter for the decoding tile, whose sums meet in shared memory. The others leave the gate to its kernel.
     """
-    if can_copy(spec, arch) and is_worth_copying(sizes):
-        spec = replace(spec, gathered=False)
+    spec = copying_detour(spec, sizes, card, arch)
     is_awkward = spec.pairing == INTERLEAVED and arch != "cpu" and not spec.ids and not fits_rows(16, sizes)
     return without_gate(spec) if is_awkward else spec
 
 
 def companions(spec: GroupedGemm, configs: list[GemmConfig], arch: str) -> list[Spec]:
-    others: list[Spec] = [replace(spec, gathered=False)] if can_copy(spec, arch) else []
+    others = copying_companions(spec, configs, arch)
     if spec.pairing == INTERLEAVED and not spec.ids:
         others += [without_gate(spec), gate_alone(spec)]
     return others
@@ -197,8 +204,9 @@ def quantized_tiles(spec: GroupedQuantized, card: Card, by_wgmma: bool) -> dict[
         return {}
     if not by_wgmma:
         return {name: quantized.mma_tiles(spec, card)[name] for name in ("32 rows, wide", "64 rows")}
-    tiles = {name: quantized.WGMMA_TILES[name] for name in ("128 rows", "64 rows", "32 rows")}
-    return {name: Tile(quantized.with_fewer_stages(spec, card, config), wave) for name, (config, wave) in tiles.items()}
+    # Groups would leave taller tiles too empty. Interleaved sums meet in shared memory, where wide ones do not fit.
+    wide = () if spec.pairing == INTERLEAVED else ("128 rows, wide", "64 rows, wide")
+    return quantized.wgmma_tiles(spec, card, *wide, "128 rows", "64 rows", "32 rows")
 
 
 def quantized_backend(schedule: str, by_wgmma: bool, space: Space) -> Backend:
@@ -296,6 +304,8 @@ register(
             True,
             Space(quantized.WGMMA_SPACE.values, quantized_rule),
         ),
+        detour=copying_detour,
+        companions=copying_companions,
         common=common_quantized,
         tuning=Tuning(SIZES, gemm.block, grid, "tir_kernels.tuning.grouped:product", ragged, obstacle=obstacle),
     )

@@ -160,7 +160,7 @@ def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
 
 def block(config: GemmConfig, spec: Product) -> Block:
     rows, cols = config.rows / config.warp_rows, config.cols / config.warp_cols
-    sums = max(spec.accumulators, 2 if config.staged else 1)
+    sums = max(1 if config.prescaled else spec.accumulators, 2 if config.staged else 1)
     return Block(config.threads, sums * rows * cols / 32, rows, cols)
 
 
