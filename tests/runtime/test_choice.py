@@ -31,7 +31,7 @@ def test_products_by_mma_use_half_of_the_card(spec, card):
 
 def test_rows_that_straddle_sectors_take_the_tile_that_loads_least():
     aligned, straddling = (
-        kinds.choose(Gemm("float16"), (1, 3000, 3000, k), CARDS["H100"], "sm_80") for k in (3008, 3000)
+        kinds.choose(Gemm("float16"), (1, 3100, 3100, k), CARDS["H100"], "sm_80") for k in (3008, 3000)
     )
     assert aligned.config.cols < straddling.config.cols
 
