@@ -73,7 +73,7 @@ def test_zeros_infinity_and_nan_stay_in_their_own_rows(device):
     (weight, _), x = fp8_weight(device, 139, 299), randn(device, 500, 299, dtype=BF16)
     x[3], x[4, 298], x[5, 0], x[6, 7] = 0, torch.inf, torch.nan, 1e30
     out = tk.quantized_linear(x, weight, torch.zeros_like(x[0, :139]), fp8_activations=True)
-    assert (out[3] == 0).all() and not out[4:6].isfinite().any()
+    assert (out[3] == 0).all() and out[4:6].isnan().all()
     assert out[:4].isfinite().all() and out[6:].isfinite().all()
 
 

@@ -39,7 +39,7 @@ def float16_of(bits: Expr) -> Expr:
 
 
 def nearest_e4m3(x: Expr) -> Expr:
-    """The code of the value nearest to a float32 of at most LARGEST_E4M3, or the even code in a tie.
+    """The code of the value nearest to a float32 of at most LARGEST_E4M3, or the even code in a tie. NaN stays NaN.
 
     Adding 2^20 times the magnitude's power of two leaves just three bits of its mantissa, rounded, at the low end of
     the sum's. They count eighths of that power, from 0 to 16, so a carry moves on into the code's exponent.
@@ -49,4 +49,5 @@ def nearest_e4m3(x: Expr) -> Expr:
     power = T.max(bits & FLOAT32_EXPONENT, least_normal)
     rounded = T.abs(x) + T.reinterpret("float32", power) * 2.0**dropped
     magnitude = (power - least_normal >> dropped) + (T.reinterpret("int32", rounded) & 0x1F)
-    return (magnitude | bits >> 24 & 0x80).astype("uint8")
+    is_nan = bits & 0x7FFFFFFF > FLOAT32_EXPONENT
+    return tirx.Select(is_nan, T.int32(E4M3_NAN), magnitude | bits >> 24 & 0x80).astype("uint8")
