@@ -2,11 +2,16 @@
 
 import pytest
 import torch
+from tvm import tirx
+from tvm.ir import Call, Var
 from tvm.script.ir_builder import tirx as T
 
 from tests.simulator import Emulated
 from tir_kernels.compiler.emit import emit
 from tir_kernels.definitions import blocks
+from tir_kernels.lowering.divisions import divide_by_reciprocals
+from tir_kernels.lowering.ir import find, mentions, sequence
+from tir_kernels.lowering.launch import Launch
 from tir_kernels.specs import DivideKeys, Kernel, RowsConfig
 
 COUNT = 128
@@ -54,3 +59,16 @@ def test_the_host_does_not_trap_on_a_division_that_has_no_result(divide, divisor
     out = torch.ones(3, COUNT, dtype=torch.int32)
     divide(torch.zeros(COUNT, dtype=torch.int32), out, LEAST, divisor)
     assert not out[:2].any()
+
+
+@pytest.mark.parametrize("is_peeled_first", [True, False])
+def test_a_variable_that_a_peeled_step_binds_again_is_not_taken_for_the_hosts(is_peeled_first):
+    """The peeled step's value depends on the arguments alone, and the loop's does not."""
+    size, divisor, step, position = (Var(name, "int32") for name in ("size", "divisor", "step", "position"))
+    use = tirx.Evaluate(tirx.Div(position, divisor))
+    loop = tirx.For(step, 0, size, tirx.ForKind.SERIAL, sequence([tirx.Bind(position, size + step), use]))
+    peeled = tirx.IfThenElse(size > 0, sequence([tirx.Bind(position, size), use]), None)
+    body = sequence([peeled, loop] if is_peeled_first else [loop, peeled])
+    (lowered,) = find(divide_by_reciprocals(body, Launch([], COUNT), [size, divisor]), tirx.For)
+    (quotient,) = find(lowered, Call)
+    assert mentions(quotient, {position})
