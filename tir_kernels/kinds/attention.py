@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tir_kernels.kinds import block_sparse
 from tir_kernels.kinds.fitting import EITHER, RESERVED, cover, first_fit, fits_warpgroups
@@ -22,7 +22,7 @@ from tir_kernels.kinds.kind import (
     helper,
     register,
 )
-from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Merge, RowsConfig, Spec
+from tir_kernels.specs import BYTES, Attention, AttentionConfig, Card, DivideKeys, Kernel, Merge, RowsConfig, Spec
 from tir_kernels.specs.attention import SHORTEST_PART, WIDEST_IN_ONE_WARP, AttentionFeatures
 
 WIDEST_IN_REGISTERS = 576  # of a 16-bit head. A wider one's output makes a round trip through memory at each step.
@@ -221,6 +221,17 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
     return [*divide, Merge(spec.dtype, sinks=spec.sinks), *block_sparse.companions(spec, arch)]
 
 
+def is_seldom(spec: Attention, kernel: Kernel) -> bool:
+    """A server's caches soon hold a large batch. A plain `generate` seldom does, or a thousand short sequences."""
+    config: Any = kernel.config
+    if isinstance(kernel.spec, Merge):
+        return spec.layout == "dense" and config == MANY_ROWS
+    prefills_by_mma = isinstance(config, AttentionConfig) and not (config.split or config.specialized)
+    has_wgmma = kernel.arch == "sm_90a" and spec.widest <= WIDEST_IN_ONE_WARP
+    is_for_short_sequences = prefills_by_mma and (config.rows == 16 or has_wgmma)
+    return is_for_short_sequences or block_sparse.is_seldom(spec, kernel)
+
+
 def successors(spec: AttentionFeatures, listed: Sequence[Spec]) -> list[Spec]:
     """0.1.0 had no kernels for heads of 576, which took those of 1024, and none for values that are a view of keys."""
     widths = ((576, dim) if dim == 1024 else (dim,) for dim in (spec.head_dim, spec.value_dim))
@@ -296,7 +307,7 @@ def merge_configs(spec: Merge, card: Card) -> dict[str, RowsConfig]:
     """
     if spec.part_dtype == spec.dtype:
         return {"many rows": FEW_PARTS}
-    return {"many rows": RowsConfig(2, 64, parts=8), "few rows": RowsConfig(1, 128, parts=PARTS_IN_A_STEP)}
+    return {"many rows": MANY_ROWS, "few rows": RowsConfig(1, 128, parts=PARTS_IN_A_STEP)}
 
 
 def merge_regime(spec: Merge, sizes: Sizes, card: Card) -> str:
@@ -304,7 +315,7 @@ def merge_regime(spec: Merge, sizes: Sizes, card: Card) -> str:
     return "few rows" if sum(sizes) <= 128 * card.multiprocessors else "many rows"
 
 
-FEW_PARTS = RowsConfig(4, 128, parts=4)
+FEW_PARTS, MANY_ROWS = RowsConfig(4, 128, parts=4), RowsConfig(2, 64, parts=8)
 IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
 CPU_SPACE = Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128)})
 MMA_SPACE = Space(
@@ -348,7 +359,7 @@ register(
         ),
         detour=block_sparse.detour,
         companions=companions,
-        is_seldom=block_sparse.is_seldom,
+        is_seldom=is_seldom,
         successors=successors,
         common=common,
         built_by_default=True,
@@ -361,6 +372,7 @@ register(
         "tir_kernels.definitions.attention.merge:merge",
         cpu=Backend(CPU_SCHEDULE, fixed(FEW_PARTS)),
         sm_80=Backend(IN_ROWS, merge_configs, merge_regime),
+        is_seldom=lambda spec, kernel: kernel.config == MANY_ROWS,
         common=lambda dtype, head_dims, arch: [Merge(dtype, dtype)],
     )
 )
