@@ -271,13 +271,9 @@ class PackMask(Spec):
     operator = "pack_mask"
     config_type = RowsConfig
 
-    mask_mod: str | None = expression_field()
+    mask_mod: str | None = expression_field()  # None hides nothing
     group: int = one_of(BLOCK_UNITS, BLOCK_UNITS[-1])  # the unit of the side that attention scans
     by_key: bool = False  # for a kernel that holds keys
-
-    def check(self) -> None:
-        if self.mask_mod is None:
-            raise ValueError("mask_mod is missing")
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,10 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import PrimFunc
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.attention.mods import function_of
+from tir_kernels.definitions.attention.mods import mask_alone
 from tir_kernels.definitions.attention.sequences import integers
 from tir_kernels.definitions.attention.split import sum_of
 from tir_kernels.definitions.blocks import add_up, compute, count, let, narrow, scalar, scan, sizes
-from tir_kernels.definitions.expressions import Captured
 from tir_kernels.definitions.ranges import Range, Ranges
 from tir_kernels.specs import ClassifyBlocks, RowsConfig, SortBlocks
 from tir_kernels.specs.attention import KEY, QUERY
@@ -26,8 +25,7 @@ def classify_blocks(spec: ClassifyBlocks, config: RowsConfig) -> PrimFunc:
     with blocks.kernel("classify_blocks") as builder:
         Partial, Full = integers("Partial", shape), integers("Full", shape)
         L, S, height, width = (scalar(name, "int32") for name in ("L", "S", "query_block", "key_block"))
-        mask = function_of(spec.mask_mod or "bool constant[1]; return 0", Captured())
-        assert mask is not None
+        mask = mask_alone(spec.mask_mod)
         with blocks.tiles(*narrow(*shape)) as (b, h, row, col):
             top, left = let("top", row * height), let("left", col * width)
             queries, keys = let("queries", T.min(height, L - top)), let("keys", T.min(width, S - left))

@@ -14,12 +14,11 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
-from tir_kernels.definitions.attention.mods import function_of
+from tir_kernels.definitions.attention.mods import mask_alone
 from tir_kernels.definitions.attention.softmax import column
 from tir_kernels.definitions.attention.sparsity import BlockLists, nearest
 from tir_kernels.definitions.attention.tile import Tile
 from tir_kernels.definitions.blocks import Formula, count, let, scalar, sizes, tensor
-from tir_kernels.definitions.expressions import Captured
 from tir_kernels.specs import PackMask, RowsConfig
 from tir_kernels.specs.attention import WAYS, AttentionFeatures
 
@@ -37,8 +36,7 @@ def pack_mask(spec: PackMask, config: RowsConfig) -> PrimFunc:
     rows, shape = config.cols // WAYS, (1, config.cols)
     with blocks.kernel("pack_mask") as builder:
         Bits, lists = declare(), BlockLists(rows, spec.group, is_sorted=False)
-        B, H, mask = scalar("B", "int32"), scalar("H", "int32"), function_of(spec.mask_mod, Captured())
-        assert mask is not None
+        B, H, mask = scalar("B", "int32"), scalar("H", "int32"), mask_alone(spec.mask_mod)
         batches, heads, groups, held = blocks.narrow(*Bits.shape[:4])
         with blocks.tiles(B, H, count(held, rows), config.parts) as (b, h, t, part):
             line = lists.line(b, h, t * rows)

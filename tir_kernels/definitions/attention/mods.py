@@ -25,6 +25,11 @@ def function_of(text: str | None, captured: Captured, rough: bool = False) -> Fu
     return Function(parse(text), captured, rough=rough, input_bounds=POSITIONS) if text else None
 
 
+def mask_alone(mask_mod: str | None) -> Function:
+    """For a kernel that has no other formula. None hides nothing."""
+    return Function(parse(mask_mod or "bool constant[1]; return 0"), Captured(), input_bounds=POSITIONS)
+
+
 def inputs(tile: Tile, i: Expr | int, j: Expr | int, score: Expr | None = None) -> Sequence[Expr | None]:
     return score, tile.band.entry.number, tile.head(i), tile.position(i), tile.left + j
 
