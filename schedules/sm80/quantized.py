@@ -28,7 +28,7 @@ def schedule(sch: Schedule, spec: Codes, config: GemmConfig, group: int = 1) -> 
     words = load_words(sch, blocks, warps)
     for product, codes in blocks.left.items():
         multiply(sch, product, warps, left=Computed(codes, packing.tile_depth(spec.bits) // 2))
-        convert_codes(sch, spec, sch.get_loops(codes)[-2:])
+        convert_codes(sch, spec, sch.get_loops(codes)[-2:], config.prescaled)
     for name in blocks.elementwise:
         if name not in (words, *blocks.with_role(CONVERT), *blocks.epilogue):
             in_fragments(sch, name, warps)

@@ -39,8 +39,6 @@ def test_fits_and_spills_nothing(kernel):
     log = compile_kernel(source_of(kernel), kernel.arch).log
     assert "serialized" not in log and asked_for(kernel) <= promised(kernel)
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
-    if 0 < stores <= 32 and kernel.spec.format == "mxfp4" and kernel.config.rows == 128:
-        pytest.xfail(f"spills {stores} bytes, which it reads back only after the main loop")
     assert (stack, stores) == (0, 0)
 
 

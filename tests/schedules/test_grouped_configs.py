@@ -56,8 +56,8 @@ def test_spills_nothing_and_keeps_wgmma_asynchronous(kernel):
     assert "serialized" not in log
     stack, stores = map(int, re.search(r"(\d+) bytes stack frame, (\d+) bytes spill stores", log).groups())
     is_sliced = isinstance(kernel.spec, GroupedQuantized) and kernel.config.rows >= 32 and kernel.config.slices > 1
-    has_busy_producer = kernel.config.prescaled and kernel.spec.gathered  # which starts 16 boxes of words a step
-    if 0 < stores <= 56 and (is_sliced or has_busy_producer or kernel.spec == GroupedOuter("bfloat16")):
+    is_wide = kernel.config.prescaled and kernel.config.cols == 256  # which still beats the tiles that spill nothing
+    if 0 < stores <= 56 and (is_sliced or is_wide or kernel.spec == GroupedOuter("bfloat16")):
         pytest.xfail(f"spills {stores} bytes")
     assert (stack, stores) == (0, 0)
 

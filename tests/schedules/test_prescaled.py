@@ -1,4 +1,4 @@
-"""Hopper's large quantized tiles scale each weight before they multiply, and apply a gate in registers."""
+"""Large quantized tiles scale each weight before they multiply, and on Hopper apply a gate in registers."""
 
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,12 +7,14 @@ import pytest
 import torch
 
 import tir_kernels as tk
-from tests.ops.inputs import BF16, F16
+from tests.ops.inputs import BF16, F16, randn
 from tests.ops.test_experts import assert_quantized_layer, biases, layer, quantized
-from tests.schedules.problems import Pinned
+from tests.ops.tolerance import assert_quantized
+from tests.schedules.problems import Pinned, assert_kernel_is_right
 from tir_kernels import kinds, runtime
 from tir_kernels.bench.cases import WeightFormat
-from tir_kernels.kinds.quantized import wgmma_tiles
+from tir_kernels.cli.tracing import trace
+from tir_kernels.kinds.quantized import mma_tiles, wgmma_tiles
 from tir_kernels.ops.quantized import spec_for
 from tir_kernels.specs import CARDS, Kernel, QuantizedMatmul
 from tir_kernels.specs.experts import GroupedQuantized
@@ -65,6 +67,14 @@ def test_least_and_greatest_exponents(device):
     assert read_back(weight, BF16, device)[:, 0].tolist() == [2.0**-128, 2.0**-127, 2.0**126]
 
 
+@pytest.mark.devices("simulator")
+def test_short_groups_by_mma(device):
+    spec = QuantizedMatmul("float16", group_size=32, zero_points=True)
+    config = mma_tiles(spec, runtime.target_of(device).card)["32 rows, narrow"].config
+    assert config.prescaled
+    assert_kernel_is_right(Kernel(spec, config, "sm_80"), device)
+
+
 @on_hopper
 def test_gate_with_biases_and_rows_of_no_expert(device):
     inputs = layer(device, 70, width=144)
@@ -73,7 +83,17 @@ def test_gate_with_biases_and_rows_of_no_expert(device):
         assert_quantized_layer(inputs, quantized(inputs), **biases(inputs))
 
 
+@pytest.mark.devices("hopper")
+def test_many_rows_by_scales_of_another_dtype_take_a_dequantized_copy(device):
+    form = WeightFormat(group_size=64)
+    codes, x = form.draw(24, 136, device), randn(device, 1030, 136, dtype=BF16)
+    assert_quantized(form, codes, x)
+    launched = trace(lambda: tk.quantized_linear(x, form.pack(codes)), runtime.Target(H100, "sm_90a"))
+    assert [kernel.spec.operator for kernel in launched] == ["dequantize", "gemm"]
+
+
 def test_scales_that_the_input_dtype_would_round_are_applied_to_the_sums():
     same = QuantizedMatmul("bfloat16", group_size=32, scale_dtype="bfloat16")
     for spec in (same, replace(same, scale_dtype="float16"), replace(same, scale_dtype="float32")):
-        assert any(kernel.config.prescaled for kernel in kinds.kernels_for(spec, H100, "sm_90a")) == (spec == same)
+        configs = [kernel.config for kernel in kinds.kernels_for(spec, H100, "sm_90a") if kernel.spec == spec]
+        assert any(config.prescaled for config in configs) == (spec == same)

@@ -1,5 +1,6 @@
 """The dequantizing matmul, and the kernel that only dequantizes. Sizes are (1, M, N, K)."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
@@ -16,7 +17,7 @@ from tir_kernels.specs.products import Codes, Product
 
 Quantized: TypeAlias = QuantizedMatmul | GroupedQuantized
 
-MOST_FUSED_ROWS = 384  # on sm_80. With more, converting the codes again for each tile of rows costs more than a copy.
+STEP = 128  # the inputs that most tiles take at a time
 
 
 def dequantizer(spec: Codes, stacked: bool = False) -> Dequantize:
@@ -37,8 +38,8 @@ def with_fewer_stages(spec: Product, card: Card, config: GemmConfig) -> GemmConf
 def whole_multiprocessor_tiles(spec: Quantized, card: Card, rows: int, wave: float) -> dict[str, Tile]:
     """For decoding. A thread block fills a multiprocessor, and spends fewer instructions a weight on copying the input.
 
-    A table's converter is slower than the memory, so a multiprocessor with no tile is time lost. Its narrower tile
-    serves the sizes for which those of 128 outputs are a few too few.
+    A table's converter is slower than the memory, so a multiprocessor with no tile is time lost. It also gets a tile of
+    112 outputs, for the sizes at which those of 128 would leave an eighth of the card idle.
     """
     if spec.bits == 8:
         tiles = {"128": Tile(GemmConfig(rows, 128, 128, warp_cols=4, slices=2), wave)}
@@ -61,9 +62,17 @@ def decoding_tiles(spec: Quantized, card: Card) -> dict[str, Tile]:
     return tiles | (whole_multiprocessor_tiles(spec, card, 8, wave=7.3) if spec.bits == 4 else {})
 
 
+def has_short_groups(spec: Quantized) -> bool:
+    """Whether a step has several groups. For many rows, scaling each one's sums is more work than scaling weights."""
+    return (spec.group_size or STEP) < STEP
+
+
 @cache
 def mma_tiles(spec: Quantized, card: Card) -> dict[str, Tile]:
-    fit = partial(fitted, spec, card)
+    def fit(rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
+        config = fitted(spec, card, rows, cols, warps, slices, stages)
+        return replace(config, prescaled=rows > 16 and spec.can_prescale and has_short_groups(spec))
+
     return {
         "16 rows, narrow": Tile(fit(16, 32, warps=1, slices=8, stages=3), wave=3.1),
         "16 rows, wide": Tile(fit(16, 64, warps=1, slices=4, stages=3), wave=4.5),
@@ -99,7 +108,7 @@ def wgmma_tiles(spec: Quantized, card: Card, *names: str) -> dict[str, Tile]:
     Those of 256 rows or outputs have registers for one tile of sums only, so they scale the weights. Half as much comes
     from L2 for each product, or half as much is converted. Smaller tiles gain from that only where groups are short.
     """
-    medium = partial(gemm.wgmma, prescaled=spec.can_prescale and (spec.group_size or 128) < 128)
+    medium = partial(gemm.wgmma, prescaled=spec.can_prescale and has_short_groups(spec))
     tiles = {
         "128 rows": Tile(medium(128, 128, 128, warp_cols=8, stages=4), wave=24.5),
         "64 rows": Tile(medium(64, 128, 128, warp_cols=8, slices=2), wave=15.5),
@@ -143,25 +152,40 @@ def hopper_regime(spec: QuantizedMatmul, sizes: Sizes, card: Card) -> str:
     return soonest(hopper_tiles(spec, card), sizes, card)
 
 
+def most_fused_rows(spec: QuantizedMatmul, arch: str) -> float:
+    """With more, converting the codes again for each tile of rows costs more than a dequantized copy.
+
+    Hopper's tile of 256 rows keeps up with a dense product, but only a spec that can scale its weights has it.
+    """
+    if arch != "sm_90a":
+        return 384
+    if spec.can_prescale:
+        return math.inf
+    return 1024 if has_short_groups(spec) else 1920
+
+
 def detour(spec: QuantizedMatmul, sizes: Sizes, card: Card, arch: str) -> Spec:
-    return dequantizer(spec) if arch != "sm_90a" and sizes[1] > MOST_FUSED_ROWS else spec
+    return dequantizer(spec) if sizes[1] > most_fused_rows(spec, arch) else spec
 
 
 def companions(spec: QuantizedMatmul, configs: list[GemmConfig], arch: str) -> list[Spec]:
-    return [] if arch == "sm_90a" else [dequantizer(spec), Gemm(spec.dtype, spec.addend, spec.activation)]
+    if most_fused_rows(spec, arch) == math.inf:
+        return []
+    return [dequantizer(spec), Gemm(spec.dtype, spec.addend, spec.activation)]
 
 
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
     return [] if dtype == "float32" else [QuantizedMatmul(dtype, scale_dtype=dtype)]
 
 
-def mma_rule(config: GemmConfig, spec: Product) -> bool:
+def mma_rule(config: GemmConfig, spec: Quantized) -> bool:
     block = gemm.block(config, spec)
     return (
         block.threads in (128, 256, 512)
         and block.warp_rows % (8 if config.warp_rows == 1 else 32) == block.warp_cols % 16 == 0
         and (block.warp_cols <= 64 or config.depth == 64)
         and block.held <= (64 if block.threads == 512 else 128)
+        and (spec.can_prescale or not config.prescaled)
     )
 
 
@@ -185,6 +209,7 @@ MMA_SPACE = Space(
         "warp_cols": (1, 2, 4, 8),
         "slices": (1, 2, 4, 8, 16),
         "stages": (2, 3, 4, 6),
+        "prescaled": (False, True),
     },
     mma_rule,
 )
