@@ -8,6 +8,7 @@ from tir_kernels.compiler import listing, manifest
 from tir_kernels.kinds import KINDS
 from tir_kernels.specs import Attention, Gemm, GemmConfig, Kernel, QuantizedMatmul
 from tir_kernels.specs.attention import HEAD_DIMS
+from tir_kernels.specs.kernel import CHOICES
 
 # As the first release wrote it. This text must stay readable.
 VERSION_1 = """{
@@ -34,7 +35,11 @@ def test_version_1_reads_however_an_editor_saved_it(encoding, newline, tmp_path)
 
 
 def test_every_operator_survives_writing(tmp_path):
-    specs = [*SPECS, *(kind.spec_type("float16") for kind in KINDS.values())]
+    def plainest(spec_type):
+        dtypes = spec_type.__dataclass_fields__["dtype"].metadata[CHOICES]
+        return spec_type(dtypes[0])
+
+    specs = [*SPECS, *(plainest(kind.spec_type) for kind in KINDS.values())]
     for spec in specs:
         listing.add_spec(tmp_path / "list", spec)
     assert set(listing.read_specs(tmp_path / "list")) == set(specs)
