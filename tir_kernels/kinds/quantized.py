@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tir_kernels.kinds import gemm
 from tir_kernels.kinds.fitting import first_fit, fits_warpgroups
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, Space, Tuning, Workload, fixed, helper, register
 from tir_kernels.kinds.waves import Tile, configs_of, soonest
-from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, QuantizedMatmul, RowsConfig, Spec, packing
+from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, Kernel, QuantizedMatmul, RowsConfig, Spec, packing
 from tir_kernels.specs.experts import GroupedQuantized
 from tir_kernels.specs.formats import Table
 from tir_kernels.specs.products import Codes, Product
@@ -174,6 +174,15 @@ def companions(spec: QuantizedMatmul, configs: list[GemmConfig], arch: str) -> l
     return [dequantizer(spec), Gemm(spec.dtype, spec.addend, spec.activation)]
 
 
+def is_seldom(spec: QuantizedMatmul, kernel: Kernel) -> bool:
+    """On Hopper, the tiles for wide layers and long prompts. A model takes only some, each when it first needs it."""
+    if kernel.arch != "sm_90a" or kernel.spec != spec:
+        return False
+    config: Any = kernel.config
+    is_wide = config.cols > 64 or (config.rows == 8 and config.slices <= 4)
+    return config.rows > 128 or (config.rows <= 16 and is_wide)
+
+
 def common(dtype: str, head_dims: Sequence[int], arch: str) -> list[Spec]:
     return [] if dtype == "float32" else [QuantizedMatmul(dtype, scale_dtype=dtype)]
 
@@ -235,6 +244,7 @@ register(
         sm_90a=Backend("tir_kernels.schedules.sm90.quantized:schedule", hopper_configs, hopper_regime, WGMMA_SPACE),
         detour=detour,
         companions=companions,
+        is_seldom=is_seldom,
         common=common,
         built_by_default=True,
         tuning=Tuning(
