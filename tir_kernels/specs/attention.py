@@ -99,8 +99,9 @@ class BackwardConfig(TensorCoreConfig):
             held = (1 + self.ahead) * self.rows * both * item
             scanned = self.stages * (self.cols * both * item + spec.mask_bytes * scores)
             facts *= self.stages if by_keys else 1 + self.ahead
-            # Of dk and dv, one that is no whole number of lines wide leaves through narrower panels of its own.
-            warps, is_mixed = self.warp_rows * self.warp_cols, spec.head_dim % 64 != spec.value_dim % 64
+            # Of dk and dv, one whose warps have no whole number of lines leaves through narrower panels of its own.
+            warps, whole = self.warp_rows * self.warp_cols, 64 * self.warp_cols
+            is_mixed = spec.head_dim % whole != spec.value_dim % whole
             return self.specialized_bytes(warps, held, scanned, facts, passed, is_mixed * warps * 16 * 32 * item)
         if self.chunk:
             products = 2 * self.stages * (self.rows + self.cols) * self.chunk
