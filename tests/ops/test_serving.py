@@ -113,6 +113,12 @@ def test_latent_heads_and_new_tokens(device, H, L):
     assert_latent(*latent(device, [530, 100], L, H))
 
 
+@pytest.mark.devices("simulator")
+def test_a_thread_with_one_row_of_a_step_looks_its_page_up_at_every_step(device):
+    """Its page's number then lies in a register with a constant index, and must not pass for the same in all steps."""
+    assert_latent(*latent(device, [530, 100], L=4, H=16))
+
+
 @pytest.mark.sanitize
 def test_prefill_mixed_with_decoding(device):
     assert_packed(device, [1, 140, 0, 8, 9, 1], [600, 200, 30, 8, 70, 1], spare_tokens=3)

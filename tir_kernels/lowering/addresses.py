@@ -66,7 +66,8 @@ class Addresses:
         return self.is_constant(term) or (isinstance(term, TensorLoad) and term.source.scope() == LOCAL)
 
     def moves(self, term: Expr) -> bool:
-        return mentions(term, self.loops)
+        """Whether it may change from step to step. What a register holds may, whatever its index."""
+        return mentions(term, self.loops) or bool(buffers(term, LOCAL))
 
     def pointer(self, load: TensorLoad) -> Expr:
         """The load's address, as a thread's base pointer plus a constant number of rows and columns.
