@@ -224,8 +224,8 @@ def companions(spec: Attention, configs: list[AttentionConfig], arch: str) -> li
 def is_seldom(spec: Attention, kernel: Kernel) -> bool:
     """A server's caches soon hold a large batch. A plain `generate` seldom does, or a thousand short sequences."""
     config: Any = kernel.config
-    if isinstance(kernel.spec, Merge):
-        return spec.layout == "dense" and config == MANY_ROWS
+    if merges_large_batch(kernel):
+        return spec.layout == "dense"
     prefills_by_mma = isinstance(config, AttentionConfig) and not (config.split or config.specialized)
     has_wgmma = kernel.arch == "sm_90a" and spec.widest <= WIDEST_IN_ONE_WARP
     is_for_short_sequences = prefills_by_mma and (config.rows == 16 or has_wgmma)
@@ -305,17 +305,22 @@ def merge_configs(spec: Merge, card: Card) -> dict[str, RowsConfig]:
 
     A thread works out the weights of all the parts that it reads at once, whether they are there or not.
     """
-    if spec.part_dtype == spec.dtype:
-        return {"many rows": FEW_PARTS}
-    return {"many rows": MANY_ROWS, "few rows": RowsConfig(1, 128, parts=PARTS_IN_A_STEP)}
+    split = {"some rows": RowsConfig(2, 64, parts=8), "few rows": MANY_PARTS} if spec.part_dtype != spec.dtype else {}
+    return {"many rows": FEW_PARTS} | split
 
 
 def merge_regime(spec: Merge, sizes: Sizes, card: Card) -> str:
-    """The one size is the elements of the result. Few give no multiprocessor more than one thread block."""
-    return "few rows" if sum(sizes) <= 128 * card.multiprocessors else "many rows"
+    """The one size is the elements of the result. With a thread for each, they should all be under way at once."""
+    share = sum(sizes) / card.multiprocessors
+    return "few rows" if share <= 128 else "some rows" if share <= 2048 else "many rows"
 
 
-FEW_PARTS, MANY_ROWS = RowsConfig(4, 128, parts=4), RowsConfig(2, 64, parts=8)
+def merges_large_batch(kernel: Kernel) -> bool:
+    spec = kernel.spec
+    return isinstance(spec, Merge) and spec.part_dtype != spec.dtype and kernel.config != MANY_PARTS
+
+
+FEW_PARTS, MANY_PARTS = RowsConfig(4, 128, parts=4), RowsConfig(1, 128, parts=PARTS_IN_A_STEP)
 IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
 CPU_SPACE = Space({"rows": (4, 8, 16, 32, 64), "cols": (16, 32, 64, 128)})
 MMA_SPACE = Space(
@@ -372,7 +377,7 @@ register(
         "tir_kernels.definitions.attention.merge:merge",
         cpu=Backend(CPU_SCHEDULE, fixed(FEW_PARTS)),
         sm_80=Backend(IN_ROWS, merge_configs, merge_regime),
-        is_seldom=lambda spec, kernel: kernel.config == MANY_ROWS,
+        is_seldom=lambda spec, kernel: merges_large_batch(kernel),
         common=lambda dtype, head_dims, arch: [Merge(dtype, dtype)],
     )
 )
