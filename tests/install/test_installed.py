@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
-from importlib.util import find_spec
+from importlib.metadata import distributions
 
 import pytest
 
 from tests.programs import ROOT, without_tvm
 
-pytestmark = pytest.mark.skipif(not (find_spec("pip") and find_spec("setuptools")), reason="needs pip and setuptools")
+# Not by `find_spec`: looking pip up makes setuptools withdraw its distutils, and Inductor then fails in this process.
+INSTALLED = {each.name for each in distributions()}
+pytestmark = pytest.mark.skipif(not {"pip", "setuptools"} <= INSTALLED, reason="needs pip and setuptools")
 
 OFFLINE = "--quiet", "--no-deps", "--no-index", "--no-build-isolation"
 APP = """

@@ -1,5 +1,6 @@
 """For any kernel, a call that runs it on ragged shapes, for more steps than it has stages, against float64."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from unittest.mock import patch
@@ -86,7 +87,8 @@ def transpose(spec, config, device):
 
 
 def sum_parts(spec, config, device):
-    assert_matches(tk.linear, reference.linear, randn(device, 37, 9224), randn(device, 43, 9224))
+    a, b = (randn(device, rows, 9224, dtype=DTYPES[spec.dtype]) for rows in (37, 43))
+    assert_matches(tk.linear, reference.linear, a, b)
 
 
 def quantized(spec, device, m, n, k, grad=False):
@@ -94,10 +96,15 @@ def quantized(spec, device, m, n, k, grad=False):
     assert_quantized(form, form.draw(n, k, device), randn(device, m, k, dtype=form.dtype, grad=grad))
 
 
+def following_lists():
+    """Makes a dense mask of any size skip its empty blocks."""
+    return patch.multiple(programs, FEWEST_SHARERS=1, FEWEST_SCORES=1, SHORTEST=1)
+
+
 def attention(spec, device, L, S, gradients=""):
     dtype = DTYPES[spec.dtype]
     inputs = qkv(device, L, S, spec.head_dim - 8, Dv=spec.value_dim - 8, Hkv=1, dtype=dtype, grad=False)
-    wanted = "" if gradients == "mask" else gradients
+    wanted = {"mask": "", "qk": "qkv"}.get(gradients, gradients)  # "qk" is one of two kernels for all three
     q, k, v = (x.requires_grad_(name in wanted) for name, x in zip("qkv", inputs, strict=True))
     options = {"causal": "bottom_right", "softcap": 3.0 if spec.softcap else None}
     if spec.mask:
@@ -108,7 +115,8 @@ def attention(spec, device, L, S, gradients=""):
         identity = torch.eye(S, dtype=F16, device=device)[None, None]
         keep = seeded(tk.attention)(identity.new_zeros(1, 2, L, 8), identity[..., :8], identity, dropout_p=0.5) != 0
         ours, formula = seeded(partial(ours, dropout_p=0.5)), partial(formula, dropout=2 * keep)
-    assert_matches(ours, formula, q, k, v, **options)
+    with following_lists() if spec.is_sparse else nullcontext():
+        assert_matches(ours, formula, q, k, v, **options)
 
 
 def forward(spec, config, device):
@@ -143,7 +151,7 @@ def block_lists(spec, config, device):
     i, j = torch.arange(140, device=device)[:, None], torch.arange(300, device=device)
     mask = (j < 128) | ((j >= 256) & ((i + j) % 3 > 0))
     q, k, v = qkv(device, 140, 300, H=1, grad=False)
-    with patch.multiple(programs, FEWEST_SHARERS=1, FEWEST_SCORES=1, SHORTEST=1):
+    with following_lists():
         assert_matches(
             lambda q, k, v: tk.attention(q, k, v.index_fill(2, j[128:256], torch.nan), mask=mask, return_lse=True),
             partial(reference.attention, mask=mask),
