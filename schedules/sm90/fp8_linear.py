@@ -5,7 +5,7 @@ from tvm.s_tir import Schedule
 from tir_kernels.definitions.blocks import ACCUMULATED, CONVERT
 from tir_kernels.intrinsics.warp import LANE, QUAD, WORD
 from tir_kernels.lowering import marks
-from tir_kernels.schedules.roles import Blocks, block_of, grid_loops, only, place_buffers, writer
+from tir_kernels.schedules.roles import Blocks, grid_loops, only, place_buffers
 from tir_kernels.schedules.sm80.quantized import load_words
 from tir_kernels.schedules.sm90.quantized import transpose_through_shared
 from tir_kernels.schedules.sm90.steps import load_by_tma, multiply
@@ -21,8 +21,7 @@ def schedule(sch: Schedule, spec: Spec, config: GemmConfig) -> None:
     place_buffers(sch, shared=blocks.results)
     load_by_tma(sch, blocks, config.stages)
     codes = only(blocks.with_role(CONVERT), "tile of codes")
-    words = writer(sch, block_of(sch, codes).reads[0].source)
-    load_words(sch, blocks, warps)
+    words = load_words(sch, blocks, warps)
     in_words(sch, codes, warps)
     for product in blocks.products:
         multiply(sch, product, warps)

@@ -300,7 +300,10 @@ def read(source: Buffer, inside: Expr, at: Sequence[Index], otherwise: Expr | in
 
 
 def read_nearest(source: Buffer, *at: Index) -> Expr:
-    """One element of a tensor, or past an edge the last one. For results that are dropped, any element will do."""
+    """One element of a tensor, or past an edge the last one.
+
+    So a dimension of size 1 is broadcast, and a result that will be dropped needs no guard.
+    """
     return source[tuple(T.min(index, size - 1) for index, size in zip(at, narrow(*source.shape), strict=True))]
 
 

@@ -1,9 +1,10 @@
 """Whether a config fits a multiprocessor."""
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tir_kernels.kinds.kind import Block
-from tir_kernels.specs import Card, Spec
+from tir_kernels.specs import Card, GemmConfig, Spec
 from tir_kernels.specs.cards import KIB
 
 AnyConfig = TypeVar("AnyConfig", bound=Any)
@@ -30,6 +31,11 @@ def first_fit(spec: Spec, card: Card, *configs: AnyConfig, together: int = 1) ->
             if count * (config.shared_bytes(spec) + RESERVED) <= card.shared_bytes + RESERVED:
                 return config
     raise ValueError(f"no config of {spec} fits the shared memory of {card.name}")
+
+
+def with_fewer_stages(spec: Spec, card: Card, config: GemmConfig) -> GemmConfig:
+    """The config with as many of its stages as fit the shared memory, and at least two."""
+    return first_fit(spec, card, *(replace(config, stages=n) for n in range(config.stages, 1, -1)))
 
 
 def fits_warpgroups(block: Block) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups
+from tir_kernels.kinds.fitting import EITHER, cover, first_fit, fits_warpgroups, with_fewer_stages
 from tir_kernels.kinds.kind import (
     CPU_SCHEDULE,
     Backend,
@@ -63,7 +63,7 @@ def mma_tiles(spec: Gemm, card: Card) -> dict[str, Tile]:
         return {"medium": Tile(medium, 35), SPLIT_K: Tile(replace(medium, split=True), 40)}
 
     def fit(config: GemmConfig, wave: float) -> Tile:
-        return Tile(first_fit(spec, card, config, replace(config, stages=config.stages - 1)), wave)
+        return Tile(with_fewer_stages(spec, card, config), wave)
 
     is_float32, square = spec.dtype == "float32", GemmConfig(64, 64, line, 2, 2, stages=4)
     tiles = {

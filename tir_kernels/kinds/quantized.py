@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any, TypeAlias
 
 from tir_kernels.kinds import gemm
-from tir_kernels.kinds.fitting import first_fit, fits_warpgroups
+from tir_kernels.kinds.fitting import first_fit, fits_warpgroups, with_fewer_stages
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, Space, Tuning, Workload, fixed, helper, register
 from tir_kernels.kinds.waves import Tile, configs_of, soonest
 from tir_kernels.specs import Card, Dequantize, Gemm, GemmConfig, Kernel, QuantizedMatmul, RowsConfig, Spec, packing
@@ -27,12 +27,7 @@ def dequantizer(spec: Codes, stacked: bool = False) -> Dequantize:
 def fitted(spec: Product, card: Card, rows: int, cols: int, warps: int, slices: int, stages: int) -> GemmConfig:
     """With fewer slices or stages, if those asked for do not fit."""
     shrunk = ((slices, stages), (slices, 2), (slices // 2, stages), (slices // 2, 2), (slices // 4, 2))
-    return first_fit(spec, card, *(GemmConfig(rows, cols, 128, 1, warps, s, n) for s, n in shrunk if s))
-
-
-def with_fewer_stages(spec: Product, card: Card, config: GemmConfig) -> GemmConfig:
-    """If it does not fit as it is."""
-    return first_fit(spec, card, *(replace(config, stages=n) for n in range(config.stages, 1, -1)))
+    return first_fit(spec, card, *(GemmConfig(rows, cols, STEP, 1, warps, s, n) for s, n in shrunk if s))
 
 
 def whole_multiprocessor_tiles(spec: Quantized, card: Card, rows: int, wave: float) -> dict[str, Tile]:
@@ -42,9 +37,9 @@ def whole_multiprocessor_tiles(spec: Quantized, card: Card, rows: int, wave: flo
     112 outputs, for the sizes at which those of 128 would leave an eighth of the card idle.
     """
     if spec.bits == 8:
-        tiles = {"128": Tile(GemmConfig(rows, 128, 128, warp_cols=4, slices=2), wave)}
+        tiles = {"128": Tile(GemmConfig(rows, 128, STEP, warp_cols=4, slices=2), wave)}
     else:
-        tiles = {"128": Tile(GemmConfig(rows, 128, 128, warp_cols=4 if rows == 8 else 2, slices=4, stages=2), wave)}
+        tiles = {"128": Tile(GemmConfig(rows, 128, STEP, warp_cols=4 if rows == 8 else 2, slices=4, stages=2), wave)}
     if isinstance(spec.weight_format, Table):
         tiles["112"] = Tile(GemmConfig(rows, 112, 64, slices=8), wave * 0.92)
     fitting = {name: tile for name, tile in tiles.items() if tile.config.shared_bytes(spec) <= card.shared_bytes}
@@ -110,13 +105,13 @@ def wgmma_tiles(spec: Quantized, card: Card, *names: str) -> dict[str, Tile]:
     """
     medium = partial(gemm.wgmma, prescaled=spec.can_prescale and has_short_groups(spec))
     tiles = {
-        "128 rows": Tile(medium(128, 128, 128, warp_cols=8, stages=4), wave=24.5),
-        "64 rows": Tile(medium(64, 128, 128, warp_cols=8, slices=2), wave=15.5),
-        "32 rows": Tile(gemm.wgmma(32, 64, 128, warp_cols=4, slices=4), wave=6.3),
-        "16 rows": Tile(gemm.wgmma(16, 64, 128, warp_cols=4, slices=4, stages=4), wave=5.6),
+        "128 rows": Tile(medium(128, 128, STEP, warp_cols=8, stages=4), wave=24.5),
+        "64 rows": Tile(medium(64, 128, STEP, warp_cols=8, slices=2), wave=15.5),
+        "32 rows": Tile(gemm.wgmma(32, 64, STEP, warp_cols=4, slices=4), wave=6.3),
+        "16 rows": Tile(gemm.wgmma(16, 64, STEP, warp_cols=4, slices=4, stages=4), wave=5.6),
     }
     if spec.bits == 4:
-        tiles["16 rows, wide"] = Tile(gemm.wgmma(16, 128, 128, warp_cols=4, slices=4), wave=10)
+        tiles["16 rows, wide"] = Tile(gemm.wgmma(16, 128, STEP, warp_cols=4, slices=4), wave=10)
     if spec.can_prescale:
         large, depth = partial(gemm.wgmma, warp_cols=8, prescaled=True), 2 * packing.tile_depth(spec.bits)
         tiles["256 rows"] = Tile(large(256, 128, 64, stages=4), wave=43)

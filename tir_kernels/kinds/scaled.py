@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 
-from tir_kernels.kinds.fitting import first_fit
+from tir_kernels.kinds.fitting import with_fewer_stages
 from tir_kernels.kinds.gemm import MANY_TILES
 from tir_kernels.kinds.kind import CPU_SCHEDULE, Backend, Kind, Sizes, fixed, register
 from tir_kernels.kinds.waves import Tile, configs_of, soonest
@@ -27,7 +27,7 @@ WGMMA_TILES = {
 @cache
 def mma_tiles(spec: ScaledGemm, card: Card) -> dict[str, Tile]:
     def fit(config: GemmConfig, wave: float) -> Tile:
-        return Tile(first_fit(spec, card, config, replace(config, stages=config.stages - 1)), wave)
+        return Tile(with_fewer_stages(spec, card, config), wave)
 
     # A block's sums are held beside the totals, so twice as many warps share a tile.
     large = GemmConfig(128, 128, 64, 2, 4 if spec.scaling == BY_BLOCK else 2, stages=4)

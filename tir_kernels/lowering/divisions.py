@@ -31,8 +31,8 @@ def scalar_arguments(func: PrimFunc) -> list[Var]:
     return [var for each in func.params for var in find(list(getattr(each, "shape", [each])), Var)]
 
 
-def rebound(body: Stmt) -> set[Var]:
-    """The variables that have several values: a step that is peeled off a loop binds the loop's own variables again."""
+def with_several_values(body: Stmt) -> set[Var]:
+    """Such variables exist because a step that is peeled off a loop binds the loop's own variables again."""
     binds = find(body, Bind)
     last = {bind.var: bind.value for bind in binds}
     return {bind.var for bind in binds if not structural_equal(bind.value, last[bind.var])}
@@ -42,7 +42,7 @@ class HostValues:
     """Knows which expressions depend on the arguments alone, and has the host work out those that are asked for."""
 
     def __init__(self, arguments: Iterable[Var], launch: Launch, body: Stmt) -> None:
-        self.rebound = rebound(body)
+        self.ambiguous = with_several_values(body)
         arguments = [*arguments, *(bind.var for bind in find(launch.host, Bind))]
         self.values: dict[Var, Expr] = {var: var for var in arguments}  # in terms of what the host has
         self.host, self.bound = launch.host, list[tuple[Expr, Var]]()
@@ -51,7 +51,7 @@ class HostValues:
         return not find(value, (Call, TensorLoad)) and all(var in self.values for var in find(value, Var))
 
     def note(self, bind: Bind) -> Bind:
-        if bind.var not in self.rebound and self.knows(bind.value):
+        if bind.var not in self.ambiguous and self.knows(bind.value):
             self.values[bind.var] = substitute(bind.value, self.values)
         return bind
 

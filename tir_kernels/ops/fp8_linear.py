@@ -67,7 +67,7 @@ def compute(
         launcher = runtime.select(spec, (1, M, features, K), x.device)
     if launcher is None or not isinstance(launcher.kernel.spec, Fp8Linear):
         return quantized.compute(x, words, scales, zeros, bias, features, bits, group_size, activation, format)
-    out = runtime.scratch(x.new_empty((*x.shape[:-1], features)))
+    out = runtime.scratch(quantized.allocate(x, words, scales, zeros, bias, features))
     codes, row_scales = rounded(in_vectors(x.reshape(M, K)), launcher.config.rows)
     arguments = quantized.weight_arguments(words, scales, None) | epilogue_arguments(1.0, 1.0, bias)
     launcher(X=codes, XScale=row_scales, K=K, Y=out.view(M, features), **arguments)
@@ -77,4 +77,4 @@ def compute(
 fp8_linear = Operator("fp8_linear", compute, quantized.allocate)
 fp8_linear.differentiate(quantized.save, quantized.backward, quantized.tangent)
 fp8_linear.batch(quantized.as_more_rows(fp8_linear))
-fp8_linear.count_flops(lambda x, words, scales, zeros, bias, features, *options: 2 * x.numel() * features)
+fp8_linear.count_flops(quantized.flops)

@@ -73,6 +73,10 @@ def allocate(x: Tensor, words: Any, scales: Any, zeros: Any, bias: Any, features
     return x.new_empty((*x.shape[:-1], features))
 
 
+def flops(x: Any, words: Any, scales: Any, zeros: Any, bias: Any, features: int, *options: Any) -> int:
+    return 2 * x.numel() * features
+
+
 def compute(
     x: Tensor,
     words: Tensor,
@@ -196,7 +200,7 @@ def as_more_rows(operator: Operator) -> Rule:
 quantized_matmul = Operator("quantized_matmul", compute, allocate)
 quantized_matmul.differentiate(save, backward, tangent)
 quantized_matmul.batch(as_more_rows(quantized_matmul))
-quantized_matmul.count_flops(lambda x, words, scales, zeros, bias, features, *options: 2 * x.numel() * features)
+quantized_matmul.count_flops(flops)
 input_gradient = Operator("quantized_matmul_backward", compute_gradient, allocate_gradient)
 input_gradient.differentiate(save_gradient, gradient_backward, gradient_tangent)
 input_gradient.batch(as_more_rows(input_gradient))

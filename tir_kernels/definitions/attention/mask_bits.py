@@ -16,9 +16,9 @@ from tvm.tirx import Buffer, PrimFunc
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.mods import mask_alone
 from tir_kernels.definitions.attention.softmax import column
-from tir_kernels.definitions.attention.sparsity import BlockLists, nearest
+from tir_kernels.definitions.attention.sparsity import BlockLists
 from tir_kernels.definitions.attention.tile import Tile
-from tir_kernels.definitions.blocks import Formula, count, let, scalar, sizes, tensor
+from tir_kernels.definitions.blocks import Formula, count, let, read_nearest, scalar, sizes, tensor
 from tir_kernels.specs import PackMask, RowsConfig
 from tir_kernels.specs.attention import WAYS, AttentionFeatures
 
@@ -75,7 +75,7 @@ class MaskBits:
         def is_set(i: Expr, j: Expr) -> Expr:
             held, scanned = (tile.left + j, i) if tile.by_key else (tile.position(i), j)
             head = tile.head(0 if tile.has_one_head else i)
-            word = nearest(self.bits, tile.band.entry.number, head, group, held, scanned // 2 % WAYS)
+            word = read_nearest(self.bits, tile.band.entry.number, head, group, held, scanned // 2 % WAYS)
             place = scanned // (2 * WAYS) * 2 + scanned % 2  # the inverse of `column`
             return tirx.NE(word >> skipped >> place & 1, 0)
 

@@ -13,16 +13,11 @@ from tvm.script.ir_builder import tirx as T
 from tvm.tirx import Buffer
 
 from tir_kernels.definitions.attention.sequences import checked, integers
-from tir_kernels.definitions.blocks import let, narrow, scalar, sizes
+from tir_kernels.definitions.blocks import let, narrow, read_nearest, scalar, sizes
 
 
 def lists(name: str, dimensions: int) -> Buffer:
     return integers(name, sizes(" ".join(f"{name}_size{axis}" for axis in range(dimensions))))
-
-
-def nearest(source: Buffer, *at: Expr) -> Expr:
-    """A dimension of size 1 is broadcast."""
-    return source[tuple(T.min(index, size - 1) for index, size in zip(at, narrow(*source.shape), strict=True))]
 
 
 class BlockLists:
@@ -47,13 +42,13 @@ class BlockLists:
     def start(self, b: Expr, head: Expr, rank: Expr) -> Expr:
         """The first position of the tile with that rank, 0 being one with the most work."""
         place = T.truncdiv(rank, self.tiles_per_block)
-        line = tirx.Select(self.has_order != 0, nearest(self.order, b, head, place), place)
+        line = tirx.Select(self.has_order != 0, read_nearest(self.order, b, head, place), place)
         return let("start", (line * self.tiles_per_block + T.truncmod(rank, self.tiles_per_block)) * self.rows)
 
     def line(self, b: Expr, head: Expr, position: Expr) -> "Line":
         at = b, head, let("line", T.truncdiv(position, self.tiles_per_block * self.rows))
         partial, full = (
-            checked(nearest(counts, *at), narrow(indices.shape[3])[0])
+            checked(read_nearest(counts, *at), narrow(indices.shape[3])[0])
             for counts, indices in zip(self.counts, self.indices, strict=True)
         )
         partial = let("partial", partial)
@@ -75,7 +70,9 @@ class Line:
         entry = let("entry", T.truncdiv(n, lists.steps_per_block))
         is_full = tirx.GE(entry, self.partial)
         listed = T.if_then_else(
-            is_full, nearest(full_indices, *self.at, entry - self.partial), nearest(partial_indices, *self.at, entry)
+            is_full,
+            read_nearest(full_indices, *self.at, entry - self.partial),
+            read_nearest(partial_indices, *self.at, entry),
         )
         block = T.min(listed.astype("uint32"), lists.scanned_blocks.astype("uint32")).astype("int32")
         return let("listed_step", (block - entry) * lists.steps_per_block + n) * lists.cols, is_full

@@ -128,8 +128,8 @@ class Ring:
         """
         gathers = [rebuilt(nest, **{marks.RING: 0}) for nest in statements(load.body) if mark(nest, marks.GATHER)]
         boxed = [nest for nest in statements(load.body) if not mark(nest, marks.GATHER)]
-        gathered, full = writes(sequence(gathers)), self.barrier(FULL, self.slot)
-        expected = T.uint32(sum(size_bytes(tile) for tile, ring in self.tiles.items() if ring not in gathered))
+        full = self.barrier(FULL, self.slot)
+        expected = T.uint32(sum(size_bytes(tile) for tile in self.tiles if tile not in self.gathered))
         announce = T.ptx.mbarrier.arrive.expect_tx.shared.b64(full, expected)
         if self.issuers > 1:
             announce = when([self.grid.issuer == 0], run([announce]))

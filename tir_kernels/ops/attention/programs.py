@@ -102,8 +102,10 @@ class Program(NamedTuple):
         assert self.mask_mod is not None
         counts, distinct = side.lists.partial_counts, distinct_masks(self.mask_mod, problem.sizes)
         bits = runtime.scratch(counts.new_empty(*distinct, cover(side.scanned, spec.group), side.held, WAYS))
-        listed = (max(sizes) for sizes in zip(*(x.shape[:2] for x in side.lists[:2]), strict=True))
-        B, H = map(min, map(max, distinct, listed), problem.sizes)
+        # A batch or head needs a pass of its own if the formula or the lists tell it from the others. The lists may
+        # hold more of them than the call has.
+        shapes = distinct, counts.shape, side.lists.partial_indices.shape
+        B, H = (min(max(shape[axis] for shape in shapes), problem.sizes[axis]) for axis in range(2))
         launcher = runtime.select(spec, (), bits.device)
         formula = kernel_arguments([self.mask_mod], self.tensors, self.numbers)
         launcher(MaskBits=bits, B=B, H=H, **formula, **side.arguments(launcher.config.cols // WAYS, spec.group))
