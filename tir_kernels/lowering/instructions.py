@@ -15,6 +15,12 @@ EX2 = """__forceinline__ __device__ float ex2(float x) {
   return x;
 }
 """
+# CUDA 12.6 has the instruction, but not the function __tanhf that later releases give it.
+TANH = """__forceinline__ __device__ float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %1;" : "=f"(x) : "f"(x));
+  return x;
+}
+"""
 # Written in C++, a product with a constant is one of 64 bits, and ptxas then adds the zero high half in two more steps.
 WIDE_PRODUCT = """__forceinline__ __device__ unsigned long long wide_product(unsigned a, unsigned b) {
   unsigned long long product;
@@ -61,7 +67,7 @@ def choose_instructions(body: Stmt, launch: Launch) -> Stmt:
         if is_call(call, "erf"):
             return erf(call.args[0])
         if is_extern(call, ROUGH_TANH):
-            return tirx.call_pure_extern("float32", "__tanhf", call.args[1])
+            return T.cuda.func_call("tanh_approx", call.args[1], source_code=TANH, return_type="float32")
         if is_extern(call, ROUGH_DIVIDE):
             return tirx.call_pure_extern("float32", "__fdividef", *call.args[1:])
         if is_unsimplified(call):
