@@ -148,12 +148,20 @@ def test_gradients_of_the_scales_and_the_bias(device, scaling):
 
 
 @cpu_only
-def test_tangents_and_vmap(device):
+def test_tangents(device):
     a, b, *scales = scaled_operands(37, 139, 300, "block", device)
     inputs = (*scales, randn(device, 139, dtype=F32))
     tangents = tuple(map(torch.randn_like, inputs))
     pair = partial(tk.scaled_matmul, a, b, out_dtype=F32), partial(reference.scaled_matmul, a, b)
     torch.testing.assert_close(*(torch.func.jvp(f, inputs, tangents) for f in pair), rtol=1e-4, atol=1e-4)
+
+
+@cpu_only
+@pytest.mark.xfail(
+    torch.__version__.startswith("2.11."), reason="it cannot batch view(dtype)", raises=RuntimeError, strict=True
+)
+def test_vmap_over_an_operand(device):
+    a, b, *scales = scaled_operands(37, 139, 300, "block", device)
     samples = torch.stack([a, scaled_operands(37, 139, 300, "block", device)[0]])
     batched = torch.vmap(lambda x: tk.scaled_matmul(x, b, *scales))(samples)
     assert_same(batched, torch.stack([tk.scaled_matmul(x, b, *scales) for x in samples]))
