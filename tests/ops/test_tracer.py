@@ -27,6 +27,8 @@ GATES = {
     ),
     "no_grad": lambda gate, up: gate * torch.no_grad()(torch.mul)(gate, up),
     "extremes": lambda gate, up: torch.fmax(gate, up.log()).detach() + gate.fmin(up) + torch.signbit(-gate) * up,
+    "at a bound": lambda gate, up: gate.clamp_min(-1) * up.clamp_max(1.0) + F.softplus(gate, threshold=1) * up,
+    "ties": lambda gate, up: gate.clamp(min=up) * up.clamp_max(gate * 2) + gate.fmax(up) + gate.clamp(1, 1),
     "distance": lambda gate, up: torch.hypot(gate * 1e30, up * 1e30 + 1e29) / 1e30,
     "one input": lambda gate, up: gate.tanh().exp(),
 }

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from tir_kernels.ops.replay import Passes, replayed_backward
 
@@ -67,6 +68,8 @@ class Derivatives:
         function._backward_cls.apply = backward  # what the engine calls, which would look `backward` up each time
         # The C++ method. Its Python wrapper is slow, and only serves to hand the call to `torch.func`.
         self.apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        # Inside one level of `torch.func`, where since PyTorch 2.14 even that C++ method refuses a `Function`.
+        self.single_level: Any = type(function.__name__, (_SingleLevelFunction,), methods)
 
     def dispatched(self, keys: Any, *inputs: Any) -> Any:
         """The dispatcher's autograd kernel. As with PyTorch's own, each level of `torch.func` comes here in turn."""
@@ -88,7 +91,7 @@ class Derivatives:
         if not torch._C._are_functorch_transforms_active():
             return self.apply(*inputs, Passes(below_autograd, replay=False))
         with enable_single_level_autograd_function():
-            return self.apply(*inputs, Passes(below_this_level, replay=False))
+            return self.single_level.apply(*inputs, Passes(below_this_level, replay=False))
 
     def refuse_backward(self, ctx: Any, *grads: Any) -> NoReturn:
         raise NotImplementedError(f"{self.overload.name()} has no backward pass")

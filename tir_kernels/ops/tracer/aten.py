@@ -39,6 +39,10 @@ FIXED_POWERS: dict[float, Callable[[Tensor], Tensor]] = {  # multiplications in 
     4: lambda x: (x * x) * (x * x),
     0.5: torch.sqrt,
 }
+# Where a function has a corner, its derivative is a convention, and PyTorch 2.14 changed two. A value that equals the
+# Python number which clamps it gets no gradient, and fmax and fmin share theirs out in a tie, as maximum does.
+HAS_NEW_CORNERS = torch.__version__ >= "2.14"
+CLAMPS = {"clamp_min": torch.le, "clamp_max": torch.ge}  # whether a value has reached the bound
 
 
 class UntraceableError(NotImplementedError):
@@ -68,9 +72,16 @@ def clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else x.clamp_max(max)
 
 
+def ignoring_nan(a: Tensor, b: Tensor, takes_a: Tensor) -> Tensor:
+    """fmax or fmin."""
+    chosen = torch.where(takes_a | b.isnan(), a, b)
+    return torch.where(a == b, torch.maximum(a, b), chosen) if HAS_NEW_CORNERS else chosen
+
+
 def softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
-    """The clamp keeps the branch that is not taken finite, or the derivative would be 0 times infinity."""
-    return torch.where(x * beta > threshold, x, (x * beta).clamp_max(threshold).exp().log1p() / beta)
+    """The branch that is not taken is kept finite, or the derivative would be 0 times infinity."""
+    is_linear = x * beta > threshold
+    return torch.where(is_linear, x, torch.where(is_linear, 0, x * beta).exp().log1p() / beta)
 
 
 def hypot(a: Tensor, b: Tensor) -> Tensor:
@@ -99,8 +110,8 @@ REWRITTEN: dict[str, Callable[..., Tensor]] = {
     "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
     "sgn": torch.sign,
     "signbit": lambda x: (x < 0) | (1 / x < 0),  # the quotient tells -0.0 from 0.0
-    "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
-    "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
+    "fmax": lambda a, b: ignoring_nan(a, b, a >= b),
+    "fmin": lambda a, b: ignoring_nan(a, b, a <= b),
     "hypot": hypot,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
     "logical_not": lambda x: ~x.bool(),
@@ -151,6 +162,10 @@ class Recorder(TorchDispatchMode):
         dtype = dtype or widened(name_of(x.dtype))
         return self.builder.constant(x.item() if isinstance(x, Tensor) else x, dtype)
 
+    def is_number(self, x: Any) -> bool:
+        """Whether the user's function has a Python number here."""
+        return not isinstance(x, Tensor) or self.builder.nodes[self.place(x)].operation == NUMBER
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         name = RENAMED.get(name, name.removesuffix("_"))  # the backward formulas work in place
@@ -179,6 +194,9 @@ class Recorder(TorchDispatchMode):
         with self:
             if name in REWRITTEN:
                 result = REWRITTEN[name](*args, **kwargs)
+            elif name in CLAMPS and HAS_NEW_CORNERS and args[0].is_floating_point() and self.is_number(args[1]):
+                x, bound = args  # a number's stand-in is a tensor, and would get a tensor's convention
+                result = torch.where(CLAMPS[name](x, bound) | (bound != bound), bound, x)
             elif name == "div" and kwargs.get("rounding_mode"):
                 result = divide(*args, **kwargs)
             elif name in ("add", "sub") and (alpha := (*args[2:], kwargs.get("alpha", 1))[0]) != 1:
