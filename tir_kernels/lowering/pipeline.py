@@ -11,7 +11,7 @@ from tvm.script import tirx as T
 from tvm.tirx import BufferStore, Evaluate, For, Stmt
 
 from tir_kernels.definitions.blocks import SCAN
-from tir_kernels.intrinsics.warp import SHARED
+from tir_kernels.intrinsics.warp import LOCAL, SHARED
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.barriers import barrier, commit, wait
 from tir_kernels.lowering.invariants import opaque
@@ -84,9 +84,33 @@ class Loop:
             # costs an instruction, where a plain sum goes into the load's immediate offset for nothing.
             slot = opaque(slot)
         moves = {tile: (ring, lambda at: [slot, *at]) for tile, ring in self.rings.items()}
+        return [reindex(substitute(stmt, self.values(index)), moves) for stmt in stmts]
+
+    def values(self, index: Expr | int) -> dict[Var, Expr | int]:
+        """What the loop's variable and the copies' bindings stand for in iteration `index`."""
         if str(index) not in self.bound:
             self.bound[str(index)] = rebound(self.lets, {self.now: index})
-        return [reindex(substitute(stmt, self.bound[str(index)][1]), moves) for stmt in stmts]
+        return self.bound[str(index)][1]
+
+    def carry_look_ups(self, reach: int) -> tuple[list[Stmt], list[Stmt]]:
+        """Keeps the bindings that read a tensor in registers, from the iteration that first needs each to its own.
+
+        An iteration starts copies for up to `reach` later ones. Left alone it would look up all of those again, and
+        wait for the nearest ahead of its first product. Now it looks up the farthest, and passes the others down.
+        Gives the statements that fill the registers before the loop, and those that end an iteration.
+        """
+        fill: list[Stmt] = []
+        shift: list[Stmt] = []
+        for place, let in enumerate(self.lets):
+            if not buffers(let.value, "global"):
+                continue
+            held = tirx.decl_buffer([1, reach], let.var.ty.dtype, let.var.name, scope=LOCAL, layout=None)
+            for ahead in range(reach):
+                fill.append(BufferStore(held, self.values(ahead)[let.var], [0, ahead]))
+                shift.append(BufferStore(held, self.values(self.now + (ahead + 1))[let.var], [0, ahead]))
+                variable = self.values(self.now + ahead)[let.var]
+                self.bound[str(self.now + ahead)][0][place] = tirx.Bind(variable, held[0, ahead])
+        return fill, shift
 
     def with_lets(self, stmts: Sequence[Stmt]) -> list[Stmt]:
         """All the bindings come first, so that their loads are under way together."""
@@ -105,10 +129,12 @@ class Loop:
         number = self.launch.digit(team, self.launch.threads // team) + 1  # barrier 0 is the whole block's
         return Evaluate(T.ptx.bar.sync(unsigned(number), unsigned(team)))
 
-    def close(self, body: Sequence[Stmt]) -> list[Stmt]:
-        """After the last barrier the rings' memory is free for other tiles."""
+    def finish(self, prologue: Sequence[Stmt], body: Sequence[Stmt], reach: int) -> tuple[list[Stmt], list[Stmt]]:
+        """The prologue and the loop. After the last barrier the rings' memory is free for other tiles."""
+        fill, shift = self.carry_look_ups(reach)
         marked = {SCAN: 1, marks.STAGES: 0, marks.RINGS: list(self.rings.values()), "disable_unroll": True}
-        return [rebuilt(self.loop, sequence(self.with_lets(body)), **marked), barrier()]
+        loop = rebuilt(self.loop, sequence(self.with_lets([*body, *shift])), **marked)
+        return self.with_lets([*prologue, *fill]), [loop, barrier()]
 
 
 class SingleStage(Loop):
@@ -127,7 +153,8 @@ class SingleStage(Loop):
                 raise ValueError("with one stage, a tile is filled while it is still in use")
             copies = self.issue(following, self.now + int(n + 1 == len(groups)))
             body += [*copies, commit(), *self.at(work, self.now), wait(0), self.synchronize()]
-        return self.with_lets([*self.issue(groups[0][0], 0), commit(), wait(0), self.synchronize()]), self.close(body)
+        prologue = [*self.issue(groups[0][0], 0), commit(), wait(0), self.synchronize()]
+        return self.finish(prologue, body, reach=1)
 
 
 class Multistage(Loop):
@@ -191,6 +218,6 @@ class Multistage(Loop):
             copies = self.issue(self.before.get(n, []), now + lead)
             body += [*self.at(step[:ahead], now), *copies, *self.at(step[ahead:], now)]
         body += [*self.issue(self.last, now + lead), commit(), wait(lead - 1), self.synchronize()]
-        body += [*self.at(self.carried, now + 1), *self.issue(self.first, now + 1 + lead)]
+        body += [*self.at(self.carried, now + 1), *self.issue(self.first, now + (lead + 1))]
         body += [stmt for step in self.steps[self.cut :] for stmt in self.at(step, now)]
-        return self.with_lets(prologue), self.close(body)
+        return self.finish(prologue, body, reach=lead + 1 if self.first else lead)
