@@ -1,7 +1,7 @@
 """`model.generate` at batch 1 on Qwen3-30B-A3B's shape: 4 bits on our kernels, against bfloat16 PyTorch.
 
-Plain, and with a static cache, which `generate` compiles. Both models are on the card at once, so by default they have
-a quarter of the real one's 48 layers. Each has a process of its own, as compiling is slow.
+Plain, and with a static cache, which `generate` compiles. Each model has a process of its own, as compiling is slow. Both
+start in bfloat16 at once, which for the real one's 48 layers takes 114 GiB: `--layers 24` fits a card of 80 GB.
 """
 
 import argparse
@@ -35,13 +35,14 @@ def prepare(options: argparse.Namespace, quantized: bool) -> tuple[int, float]:
     if quantized:
         tk.quantize_model(model, bits=4, group_size=128).set_attn_implementation("tir_kernels")
         tk.warm_up(model)
+        torch.cuda.empty_cache()  # of the bfloat16 weights
     calls["plain"] = generating(model, (options.prompt,), options.plain_tokens)
     calls["compiled"] = generating(model, (options.prompt,), options.tokens, cache_implementation="static")
     return model.get_memory_footprint(), distance(calls["plain"], calls["compiled"])
 
 
 def main() -> None:
-    parser = command_line(__doc__, layers=12)
+    parser = command_line(__doc__, layers=48)
     parser.add_argument("--prompt", type=int, default=128, help="tokens")
     parser.add_argument("--tokens", type=int, default=256, help="that it generates when compiled")
     parser.add_argument("--plain-tokens", type=int, default=32, help="that it generates when not")
