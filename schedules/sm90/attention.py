@@ -35,7 +35,7 @@ def schedule(sch: Schedule, spec: Attention, config: AttentionConfig) -> None:
     sch.annotate(issues[with_values], marks.LAG, 1)
     *_, row_sums = (name for name in blocks.with_role(FOLD) if name in blocks.in_scans)
     beside = [*blocks.with_role(RESCALE_TEST), row_sums, blocks.left[with_values]]
-    start_in_order(sch, [with_keys, with_values, *beside], issues)
+    start_in_order(sch, [with_keys, *blocks.with_role(EAGER), with_values, *beside], issues)
 
 
 def schedule_backward(sch: Schedule, spec: AttentionBackward, config: BackwardConfig) -> None:

@@ -36,7 +36,7 @@ MAP = "map"  # an elementwise formula. The roles below are maps of which a sched
 RESULT = "result"  # rounds a tile that a store then only copies out
 ACCUMULATED = "accumulated"  # a product's sums once its main loop has ended: the epilogue starts here
 CONVERT = "convert"  # turns quantized codes into 16-bit numbers
-EAGER = "eager"  # is best done as early as it can be, since it ends the lives of tiles that take many registers
+EAGER = "eager"  # is best done early: it waits for memory, or it ends the lives of tiles that take many registers
 RESCALE_TEST = "rescale_test"  # see `rescale_test`
 RESCALE = "rescale"  # see `lazy_rescale`
 

@@ -38,6 +38,8 @@ ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, i
   return address;
 }
 """
+# See `Addresses.element`. With fewer, as for a table of pages, the registers cost a producer more than they save.
+FEWEST_INDICES_TO_HOIST = 3
 
 
 def offset(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
@@ -53,6 +55,8 @@ class Addresses:
         loops = find(body, For)
         self.loops = {loop.loop_var for loop in loops}
         self.loops |= {let.var for loop in loops if mark(loop, SCAN) for let in find(loop, Bind)}
+        self.loops |= {let.var for let in find(body, tirx.Let)}  # they exist only inside their expressions
+        self.read_in_scans = set(buffers([loop for loop in loops if mark(loop, SCAN)], "global", TensorLoad))
         self.unrolled = {loop.loop_var for loop in loops if loop.kind != ForKind.SERIAL}
 
     def is_constant(self, term: Expr) -> bool:
@@ -86,6 +90,21 @@ class Addresses:
             "rows_down", address, down * item, stride, source_code=ROWS_DOWN, return_type="uint64"
         )
         return tirx.ptr_byte_offset(T.reinterpret("handle", address), across * item, buffer.dtype)
+
+    def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
+        """An element's offset. The share of several indices that a scan never changes is bound ahead of that scan.
+
+        NVRTC would rather clamp and multiply them again at every step, to save the two registers.
+        """
+
+        def stays_inside(term: Expr) -> bool:
+            return self.moves(term) or bool(find(term, TensorLoad))  # a read may be safe only under its guard
+
+        moving, fixed = zip(*(partition(index, stays_inside) for index in indices), strict=True)
+        variables = sum(not isinstance(index, tirx.IntImm) for index in fixed)
+        if buffer not in self.read_in_scans or variables < FEWEST_INDICES_TO_HOIST:
+            return offset(buffer, indices)
+        return invariant(offset(buffer, fixed)) + offset(buffer, moving)
 
     def test(self, condition: Expr) -> Expr:
         """Rewrites a < b with only a constant on the left, so that all of a thread's rows share the right side."""
@@ -125,7 +144,7 @@ def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
         constants, rest = zip(*parts, strict=True)
         return (
             common,
-            opaque(offset(buffer, rest)),
+            opaque(addresses.element(buffer, rest)),
             {buffer: (views[buffer], lambda at: [common + offset(buffer, constants)])},
         )
 
@@ -143,5 +162,5 @@ def flatten_tensors(body: Stmt, launch: Launch) -> Stmt:
         return sequence([Bind(common, value), when([guard.condition], BufferStore(view, store.value, index([])))])
 
     body = rewrite(rewrite(body, Call, guarded_load), IfThenElse, guarded_store)
-    body = reindex(body, {b: (view, lambda at, b=b: [offset(b, at)]) for b, view in views.items()})
+    body = reindex(body, {b: (view, lambda at, b=b: [addresses.element(b, at)]) for b, view in views.items()})
     return sequence([*(tirx.DeclBuffer(view, data=buffer.data) for buffer, view in views.items()), body])

@@ -72,11 +72,18 @@ class MaskBits:
         first = tile.position(0) if tile.by_key else tile.left
         group, skipped = T.truncdiv(first, size), T.truncmod(first, size) // WAYS
 
-        def is_set(i: Expr, j: Expr) -> Expr:
+        def word(i: Expr, j: Expr) -> Expr:
             held, scanned = (tile.left + j, i) if tile.by_key else (tile.position(i), j)
             head = tile.head(0 if tile.has_one_head else i)
-            word = read_nearest(self.bits, tile.band.entry.number, head, group, held, scanned // 2 % WAYS)
+            found = read_nearest(self.bits, tile.band.entry.number, head, group, held, scanned // 2 % WAYS)
+            return T.if_then_else(T.likely(tile.is_full), 0, found)
+
+        # Read here, they arrive while the product runs. A thread's scores of a row all have one word, in one register.
+        words = tile.compute("words", word, "int32", blocks.EAGER)
+
+        def is_set(i: Expr, j: Expr) -> Expr:
+            scanned = i if tile.by_key else j
             place = scanned // (2 * WAYS) * 2 + scanned % 2  # the inverse of `column`
-            return tirx.NE(word >> skipped >> place & 1, 0)
+            return tirx.NE(words[i, j] >> skipped >> place & 1, 0)
 
         return is_set

@@ -14,7 +14,7 @@ from tvm.tirx import Buffer, BufferStore, Evaluate, For, ForKind, Stmt
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.intrinsics.warp import GROUP, LOCAL, SHARED
 from tir_kernels.lowering import barriers, marks
-from tir_kernels.lowering.hopper.order import STEADY
+from tir_kernels.lowering.hopper.order import STEADY, look_up_late
 from tir_kernels.lowering.hopper.program import Code, is_load, reads, run, unit, writes
 from tir_kernels.lowering.hopper.rings import Ring, Rings
 from tir_kernels.lowering.ir import (
@@ -91,7 +91,7 @@ class Consumer:
             elif mark(stmt, SCAN):
                 code += [] if mark(stmt, STEADY) else self.wait(0)
                 running = len(self.running)  # an iteration must end with as many products running as it began with
-                body = self.lower(statements(stmt.body), bool(mark(stmt, marks.TURNS)))
+                body = self.lower(look_up_late(statements(stmt.body)), bool(mark(stmt, marks.TURNS)))
                 code.append(rebuilt(stmt, run([*body, *self.wait(running)])))
             elif n in products:
                 if turns and n == products[0]:

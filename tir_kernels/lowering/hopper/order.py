@@ -8,7 +8,17 @@ from tvm.tirx import For, ForKind, Stmt
 from tir_kernels.definitions.blocks import SCAN
 from tir_kernels.lowering import marks
 from tir_kernels.lowering.hopper.program import is_load, reads, writes
-from tir_kernels.lowering.ir import lets_for, mark, rebound, rebuilt, rewrite_marked, sequence, statements, substitute
+from tir_kernels.lowering.ir import (
+    buffers,
+    lets_for,
+    mark,
+    rebound,
+    rebuilt,
+    rewrite_marked,
+    sequence,
+    statements,
+    substitute,
+)
 
 PEELED = "tk.peeled"  # this scan runs once or not at all
 STEADY = "tk.steady"  # this scan's first iteration has been peeled
@@ -40,6 +50,23 @@ def ordered(program: list[Stmt]) -> Stmt:
     for n in sorted(range(len(program)), key=lambda n: int(mark(program[n], marks.ORDER) or len(program))):
         start(n)
     return sequence(started.values())
+
+
+def look_up_late(step: list[Stmt]) -> list[Stmt]:
+    """A consumer's step, with its look-ups in tensors moved behind its first product, as far as that allows.
+
+    Only the producer needs a block mask's entry before that product. A look-up is a long chain of instructions that
+    each wait for the one before, and the tensor cores would idle through it. Behind the second product is too late:
+    by the time that one has been issued the first has ended, and the look-up holds up the work on its result.
+    """
+    cut = next((n + 1 for n, stmt in enumerate(step) if mark(stmt, marks.PRODUCT)), 0)
+    head, tail = step[:cut], step[cut:]
+    lets = [stmt for stmt in head if isinstance(stmt, tirx.Bind)]
+    if not buffers(lets, "global"):
+        return step
+    needed = lets_for([stmt for stmt in head if not (isinstance(stmt, tirx.Bind) or is_load(stmt))], head)
+    late = [let for let in lets if not any(map(let.same_as, needed))]
+    return [*(stmt for stmt in head if not any(map(stmt.same_as, late))), *late, *tail]
 
 
 def peel(scan: For) -> Stmt:
