@@ -1,7 +1,7 @@
 """`model.generate` at batch 1 on Qwen3-30B-A3B's shape: 4 bits on our kernels, against bfloat16 PyTorch.
 
-Plain, and with a static cache, which `generate` compiles. Each model has a process of its own, as compiling is slow. Both
-start in bfloat16 at once, which for the real one's 48 layers takes 114 GiB: `--layers 24` fits a card of 80 GB.
+Plain, and with a static cache, which `generate` compiles. Each model has a process of its own, as compiling is slow.
+Both start in bfloat16 at once, which for the real one's 48 layers takes an H200: `--layers 20` fits a card of 80 GB.
 """
 
 import argparse

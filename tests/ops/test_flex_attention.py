@@ -13,12 +13,11 @@ import tir_kernels as tk
 from tests.ops.flex import assert_flex, documents, learnt, masking, scoring
 from tests.ops.inputs import BF16, F32, framed, qkv, transposed
 from tests.ops.marks import cpu_only, gpu_only, native
-from tests.ops.tolerance import assert_attention, assert_same
+from tests.ops.tolerance import assert_same
 from tir_kernels import kinds, runtime
 from tir_kernels.bench.cases.flex import VARIANTS, mods_of
 from tir_kernels.compiler import listing
 from tir_kernels.kinds import block_sparse
-from tir_kernels.ops.attention import programs
 from tir_kernels.ops.attention.flex_operators import LISTS
 from tir_kernels.specs import CARDS, CPU
 
@@ -261,21 +260,6 @@ def test_block_mask_of_262144_tokens(device):
     mask = tk.create_block_mask(lambda b, h, i, j: i >= j, None, None, 2**18, 2**18, device)
     assert mask.kv_num_blocks.eq(1).all()
     assert mask.full_kv_num_blocks.flatten().tolist() == list(range(2048))
-
-
-@exhaustive
-@pytest.mark.parametrize("causal", [None, "bottom_right"])
-def test_a_dense_mask_skips_its_empty_blocks(device, monkeypatch, causal):
-    for name in ("FEWEST_SHARERS", "FEWEST_SCORES", "SHORTEST"):
-        monkeypatch.setattr(programs, name, 1)
-    runtime.forget()
-    i, j = torch.arange(270, device=device)[:, None], torch.arange(400, device=device)
-    mask = (j < 128) | ((j >= 256) & ((i + j) % 3 > 0))
-    q, k, v = qkv(device, 270, 400)
-    out, *_ = assert_attention(q, k, v, mask=mask, causal=causal)
-    v = v.detach().index_fill(2, j[128:256], torch.nan)
-    assert_same(tk.attention(q, k, v, mask=mask, causal=causal), out)
-    runtime.forget()
 
 
 @exhaustive

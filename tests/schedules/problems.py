@@ -172,6 +172,6 @@ PROBLEMS = {
     "query_gradient": around_backward,
     "merge": merge,
     "divide_keys": divide_keys,
-    "classify_blocks": block_lists,
+    "classify_mask": block_lists,
     "sort_blocks": block_lists,
 }

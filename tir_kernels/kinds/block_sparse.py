@@ -13,6 +13,7 @@ from tir_kernels.specs import (
     BackwardConfig,
     Card,
     ClassifyBlocks,
+    ClassifyMask,
     Kernel,
     PackMask,
     RowsConfig,
@@ -24,13 +25,7 @@ from tir_kernels.specs.expression import CONSTANT, INPUT, NUMBER, READ, parse
 
 Configs = Callable[[Any, Card], dict[str, Any]]
 
-# A dense boolean mask within a band, as a mask_mod: mask[b, h, i, j] & (j - i >= low) & (j - i <= high).
-DENSE_MASK = ClassifyBlocks(
-    "float32",
-    mask_mod="int64 input[1]; int64 input[2]; int64 input[3]; int64 input[4]; bool read[0] 0 1 2 3; int64 sub 3 2; "
-    "int32 number[0]; int64 cast 6; bool ge 5 7; int32 number[1]; int64 cast 9; bool le 5 10; bool bitwise_and 8 11; "
-    "bool bitwise_and 4 12; return 13",
-)
+DENSE_MASK = ClassifyMask("float32")
 SORT = SortBlocks("float32")
 DENSE_BLOCK = BLOCK_UNITS[-1]  # the size of the blocks that a dense mask is cut into
 # When it pays to turn a mask_mod into bits first: it reads a tensor or has more operations than a causal window, and
@@ -125,5 +120,6 @@ def is_seldom(spec: AttentionFeatures, kernel: Kernel) -> bool:
 DEFINITIONS = "tir_kernels.definitions.attention"
 IN_ROWS = "tir_kernels.schedules.sm80.streams:schedule_in_rows"
 register(helper(ClassifyBlocks, f"{DEFINITIONS}.block_mask:classify_blocks", IN_ROWS, RowsConfig(1, 128, parts=32)))
+register(helper(ClassifyMask, f"{DEFINITIONS}.block_mask:classify_mask", IN_ROWS, RowsConfig(1, DENSE_BLOCK)))
 register(helper(PackMask, f"{DEFINITIONS}.mask_bits:pack_mask", IN_ROWS, RowsConfig(1, 128, parts=4)))
 register(helper(SortBlocks, f"{DEFINITIONS}.block_mask:sort_blocks", IN_ROWS, RowsConfig(1, 128, parts=16)))

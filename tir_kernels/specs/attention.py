@@ -266,6 +266,14 @@ class ClassifyBlocks(Spec):
 
 
 @dataclass(frozen=True)
+class ClassifyMask(Spec):
+    """The same for a dense boolean mask, in square blocks as wide as its config. Its dtype means nothing."""
+
+    operator = "classify_mask"
+    config_type = RowsConfig
+
+
+@dataclass(frozen=True)
 class PackMask(Spec):
     """A mask_mod's values in the partial blocks, as bits. Its dtype means nothing."""
 

@@ -1,17 +1,17 @@
-"""The two small kernels that make a block mask's lists."""
+"""The small kernels that make a block mask's lists."""
 
 from tvm import tirx
 from tvm.ir import Expr
 from tvm.script.ir_builder import tirx as T
-from tvm.tirx import PrimFunc
+from tvm.tirx import Buffer, PrimFunc
 
 from tir_kernels.definitions import blocks
 from tir_kernels.definitions.attention.mods import mask_alone
-from tir_kernels.definitions.attention.sequences import integers
+from tir_kernels.definitions.attention.sequences import Rows, integers
 from tir_kernels.definitions.attention.split import sum_of
-from tir_kernels.definitions.blocks import add_up, compute, count, let, narrow, scalar, scan, sizes
+from tir_kernels.definitions.blocks import add_up, compute, count, let, narrow, scalar, scan, sizes, tensor
 from tir_kernels.definitions.ranges import Range, Ranges
-from tir_kernels.specs import ClassifyBlocks, RowsConfig, SortBlocks
+from tir_kernels.specs import ClassifyBlocks, ClassifyMask, RowsConfig, SortBlocks
 from tir_kernels.specs.attention import KEY, QUERY
 
 
@@ -48,9 +48,35 @@ def classify_blocks(spec: ClassifyBlocks, config: RowsConfig) -> PrimFunc:
             counted = sum_of(seen, lambda *at: T.int64(0))
             total = tirx.Select(ends.low, queries.astype("int64") * keys.astype("int64"), counted[0])
             is_full = tirx.EQ(total, height.astype("int64") * width.astype("int64"))
-            for target, value in ((Full, is_full), (Partial, T.And(total > 0, T.Not(is_full)))):
-                blocks.store("kind", (1,), target, lambda _: (True, (b, h, row, col)), lambda _: value.astype("int32"))  # noqa: B023
+            store_kind(Partial, Full, (b, h, row, col), total > 0, is_full)
     return builder.get()
+
+
+def classify_mask(spec: ClassifyMask, config: RowsConfig) -> PrimFunc:
+    """As `classify_blocks`, for a dense mask within the band low <= key - query <= high.
+
+    A formula would read the mask byte by byte, and its addresses would take four times as long as the memory. Here a
+    block is loaded as one tile. The band only rules out whole blocks, since attention applies it in full ones too.
+    """
+    shape, size = sizes("B H lines blocks"), config.cols
+    with blocks.kernel("classify_mask") as builder:
+        Partial, Full = integers("Partial", shape), integers("Full", shape)
+        Mask = tensor("Mask", sizes("mask_B mask_H L mask_width"), "uint8")
+        low, high, (L,) = scalar("low", "int32"), scalar("high", "int32"), narrow(Mask.shape[2])
+        with blocks.tiles(*narrow(*shape)) as (b, h, row, col):
+            top, left = let("top", row * size), let("left", col * size)
+            is_in_band = let("is_in_band", T.And(low < left - top + size, left - top - size < high))
+            queries = Rows(size, lambda i: (T.And(is_in_band, top + i < L), (b, h, top + i)))
+            mask, seen = queries.load("mask", Mask, size, left), blocks.temporary("seen", (1, size), "int32")
+            add_up(seen, size, lambda _, j, i: tirx.NE(mask[i, j], T.uint8(0)).astype("int32"), lambda *at: T.int32(0))
+            total = sum_of(seen, lambda *at: T.int32(0))[0]
+            store_kind(Partial, Full, (b, h, row, col), total > 0, tirx.EQ(total, size * size))
+    return builder.get()
+
+
+def store_kind(Partial: Buffer, Full: Buffer, at: tuple[Expr, ...], is_seen: Expr, is_full: Expr) -> None:
+    for target, value in ((Full, is_full), (Partial, T.And(is_seen, T.Not(is_full)))):
+        blocks.store("kind", (1,), target, lambda _: (True, at), lambda _: value.astype("int32"))  # noqa: B023
 
 
 def sort_blocks(spec: SortBlocks, config: RowsConfig) -> PrimFunc:

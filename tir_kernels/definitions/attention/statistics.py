@@ -18,6 +18,9 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
     """For each query: its peak, its sum, and delta = dOut . Out - dLse. dLse may have no rows: it is then 0.
 
     The sum is given as its log2, which joins the exponent for nothing, or for float32 as its inverse, which is exacter.
+
+    It also sets dq's sums to 0, which takes less time beside its reads than in a launch of its own. Where dq is not
+    summed they have no columns.
     """
     shape, (lse_rows,) = sizes("B H L Dv"), sizes("lse_rows")
     B, H, L, Dv = narrow(*shape)
@@ -27,11 +30,14 @@ def row_statistics(spec: RowStatistics, config: RowsConfig) -> PrimFunc:
         Out, dOut = tensor("Out", shape, spec.dtype), tensor("dOut", shape, spec.dtype)
         dLse = tensor("dLse", (*shape[:2], lse_rows), "float32", dense_rows=False)
         Stats, Facts = tensor("Stats", (*shape[:3], 2), "float32"), tensor("Facts", (*shape[:3], ROW_FACTS), "float32")
+        QSums = summed_gradient("QSums", shape)
+        widest = T.max(Dv, narrow(QSums.shape[-1])[0] // SUM_TILE)
         with blocks.tiles(B, H, count(L, rows)) as (b, h, t):
             band = Rows(rows, lambda i: (t * rows + i < L, (b, h, t * rows + i)))
             sums = blocks.zeros("sums", (rows, cols))
-            with blocks.scan("chunks", count(Dv, cols), sums) as (c, (new_sums,)):
+            with blocks.scan("chunks", count(widest, cols), sums) as (c, (new_sums,)):
                 o, do = band.load("o", Out, cols, c * cols), band.load("do", dOut, cols, c * cols)
+                blocks.store("cleared", (rows, cols), QSums, summed_place(band, c * cols, QSums), blocks.zero)
                 blocks.assign(new_sums, lambda *at: sums[at] + o[at].astype("float32") * do[at].astype("float32"))
             # The backward pass subtracts this from a product that may be nearly equal, so its rounding shows.
             dot = blocks.add_up(blocks.temporary("dot", (rows,)), cols, lambda i, d: sums[i, d], in_pieces=True)

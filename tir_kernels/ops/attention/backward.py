@@ -79,7 +79,8 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
     kernels, by_name = Kernels(problem, out, stats, grad_out, grad_lse), dict(zip("qkv", grads, strict=False))
     if not empty:
         at_once = names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU
-        kernels.program = program_of_mask(problem, wanted.query and not at_once, wanted.key or wanted.value)
+        for_queries, for_keys = wanted.query and not at_once, wanted.key or wanted.value
+        kernels.program = program_of_mask(problem, kernels.inputs, for_queries, for_keys)
         if at_once:
             kernels.all_gradients(by_name)
         else:
@@ -87,6 +88,7 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
         if wanted.mask:
             kernels.mask(grads.mask)
     if wanted.sinks and problem.sinks is not None:
+        kernels.find_facts()
         write_sinks_gradient(grads.sinks, problem.sinks, lse, kernels.facts)
     return tuple(grads)
 
@@ -104,20 +106,31 @@ def write_sum(target: Tensor, terms: Tensor) -> None:
 
 
 class Kernels:
-    """Making one launches the kernel that finds each query's statistics, which all the others read."""
+    """The launches of one backward pass."""
 
     program = Program()
+    has_facts = False
 
     def __init__(self, problem: Problem, out: Tensor, stats: Tensor, grad_out: Tensor, grad_lse: Tensor | None) -> None:
         self.problem, self.features, self.device = problem, problem.features(), out.device
+        self.out, self.stats, self.grad_out, self.grad_lse = out, stats, in_vectors(grad_out), grad_lse
         self.facts = runtime.scratch(stats.new_empty((*out.shape[:3], ROW_FACTS)))
-        self.grad_out = in_vectors(grad_out)
+
+    def find_facts(self, query_sums: Tensor | None = None) -> None:
+        """Launches the kernel that finds each query's statistics, which all the others read. It also zeroes dq's sums.
+
+        Only the first call has to, so a pass that has such sums goes first.
+        """
+        if self.has_facts and query_sums is None:
+            return
+        self.has_facts, stats, heads = True, self.stats, self.out.shape[:2]
         runtime.select(RowStatistics(self.features[0]), (), self.device)(
-            Out=in_vectors(out),
+            Out=in_vectors(self.out),
             dOut=self.grad_out,
-            dLse=stats.new_empty((*out.shape[:2], 0)) if grad_lse is None else grad_lse,
+            dLse=stats.new_empty((*heads, 0)) if self.grad_lse is None else self.grad_lse,
             Stats=stats if stats.stride(-1) == 1 else stats.contiguous(),
             Facts=self.facts,
+            QSums=stats.new_empty((*heads, 0, 0)) if query_sums is None else query_sums,
         )
 
     @cached_property
@@ -151,20 +164,21 @@ class Kernels:
         spec: Any = launcher.kernel.spec
         summed = list(grads) if launcher.config.split else ["q"] if spec.adds_dq else []
         sums = {
-            name: self.zeros_in_tiles(grads[name], spec.value_dim if name == "v" else spec.head_dim) for name in summed
+            name: self.sums_in_tiles(grads[name], spec.value_dim if name == "v" else spec.head_dim) for name in summed
         }
+        self.find_facts(sums.get("q"))
+        for name in sums.keys() - {"q"}:
+            zero(sums[name])
         direct = {f"d{name.upper()}": grad for name, grad in grads.items() if name not in sums}
         launcher(**self.inputs, **extras, **direct, **{f"{name.upper()}Sums": each for name, each in sums.items()})
         for name, each in sums.items():
             factor = self.inputs.get("keep_gain", 1.0) if name == "v" else self.problem.scale
             runtime.select(QueryGradient(spec.dtype), (), self.device)(Sums=each, scale=factor, dQ=grads[name])
 
-    def zeros_in_tiles(self, grad: Tensor, width: int) -> Tensor:
+    def sums_in_tiles(self, grad: Tensor, width: int) -> Tensor:
         """A gradient's float32 sums, in which SUM_TILE rows lie as one: see `definitions.attention.statistics`."""
         B, H, L, _ = grad.shape
-        sums = runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * width)))
-        zero(sums)
-        return sums
+        return runtime.scratch(self.facts.new_empty((B, H, cover(L, SUM_TILE), SUM_TILE * width)))
 
     def mask(self, grad: Tensor) -> None:
         """The kernel sums over all that the mask is broadcast across, but for one tile's queries or keys."""
@@ -173,6 +187,7 @@ class Kernels:
         cols = S if S > 1 else min(keys, launcher.config.cols)
         direct = grad.dtype == torch.float32 and (rows, cols) == (L, S)
         sums = grad if direct else runtime.scratch(self.facts.new_empty((B, H, rows, cols)))
+        self.find_facts()
         launcher(**self.inputs, dMask=sums)
         if not direct:
             write_sum(grad, sums)

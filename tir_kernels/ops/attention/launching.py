@@ -31,9 +31,9 @@ def launch(
 ) -> None:
     """`query_offsets` say where each sequence's queries lie, for a cache whose sequences differ in their number."""
     is_packed, shared_values = query_offsets is not None, problem.has_shared_values
-    program, has_sinks = program or program_of_mask(problem), problem.sinks is not None
-    spec = attention_spec(*problem.features(), has_sinks, shared_values, is_packed, true_peaks, **program.features())
     inputs = problem.arguments(shared_values)
+    program, has_sinks = program or program_of_mask(problem, inputs), problem.sinks is not None
+    spec = attention_spec(*problem.features(), has_sinks, shared_values, is_packed, true_peaks, **program.features())
     if is_packed:
         inputs |= {"QOffsets": query_offsets, "longest_L": problem.longest_query}
     launcher = runtime.select(spec, problem.sizes, results.out.device)

@@ -136,8 +136,10 @@ def classify(like: Tensor, program: Program, sizes: Sequence[int]) -> tuple[Tens
     return partial, full
 
 
-def program_of_mask(problem: Problem, for_queries: bool = True, for_keys: bool = False) -> Program:
-    """The lists of a dense boolean mask's blocks, if finding them pays for itself."""
+def program_of_mask(
+    problem: Problem, inputs: dict[str, Any], for_queries: bool = True, for_keys: bool = False
+) -> Program:
+    """The lists of a dense boolean mask's blocks, if finding them pays for itself. `inputs` are its `arguments()`."""
     mask, (B, H, _, L, S) = problem.mask, problem.sizes
     if mask is None or mask.dtype != torch.bool or problem.layout != "dense" or problem.mask_by_row:
         return Program()
@@ -145,8 +147,9 @@ def program_of_mask(problem: Problem, for_queries: bool = True, for_keys: bool =
     if FEWEST_SHARERS * math.prod(own) > B * H or FEWEST_SCORES > B * H * L * S or min(L, S) < SHORTEST:
         return Program()
     diagonal, block = (S - L) * problem.bottom_right, (DENSE_BLOCK, DENSE_BLOCK)
-    band = max(diagonal - problem.before, -SMALL), min(diagonal + problem.after, SMALL)
-    kinds = classify(mask, Program(None, DENSE_MASK.mask_mod, [mask], band, block), (*own, L, S))
+    low, high = max(diagonal - problem.before, -SMALL), min(diagonal + problem.after, SMALL)
+    kinds = partial, full = [runtime.scratch(kind) for kind in allocate_kinds(mask, (*own, L, S), block)]
+    runtime.select(DENSE_MASK, (), mask.device)(Partial=partial, Full=full, Mask=inputs["Mask"], low=low, high=high)
 
     def lists(kinds: Sequence[Tensor]) -> Lists:
         return Lists(*(part for kind in kinds for part in sort(kind, kind)))
