@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.simulator import source_of
+from tir_kernels import lang
 from tir_kernels.specs import Attention, AttentionConfig, Kernel
 
 SPARSE = Attention("float16", 32, 32, query_unit=64, key_unit=64)
@@ -24,3 +26,19 @@ def test_consumers_look_up_between_their_two_products():
     first_product, rest, _ = consumers_scan.split("wgmma_commit_group", 2)
     assert "Indices_ptr[" not in first_product
     assert "FullIndices_ptr[" in rest and "MaskBits_ptr[" in rest
+
+
+@lang.kernel("x[B, H, G, R, N], places[P]: int32, base: int -> y[B, H, G, N]", lang.row_tiling(16, 16))
+def sum_of_rows(config, x, places, base, y):
+    with lang.grid(*x.shape[:3]) as at:
+        sums = lang.zeros((16,))
+        with lang.scan(places.shape[0], sums) as step:
+            sums.update(lambda i: sums[i] + x[(*at, (places[step] - base) * 16, i)])
+        y.store((*at, 0), (16,), lambda i: sums[i])
+
+
+def test_a_small_index_may_be_the_difference_of_large_numbers(device):
+    """The read's leading indices are bound ahead of the scan. Bound with them, 16 times `base` would overflow."""
+    x, base = torch.randn(2, 2, 2, 64, 16, device=device), 2**27 - 1
+    places = torch.arange(4, dtype=torch.int32, device=device) + base
+    torch.testing.assert_close(sum_of_rows(x, places, base), x[..., ::16, :].sum(3))

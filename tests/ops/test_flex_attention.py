@@ -58,6 +58,13 @@ def test_large_blocks_in_any_order(device, block):
     assert_flex(qkv(device, 400, 520), scoring, learnt(device), mask)
 
 
+@not_sm_80
+def test_a_count_past_its_list_takes_the_whole_list(device):
+    mask = tk.create_block_mask(lambda b, h, i, j: (i + j) % 3 > 0, 1, 1, 200, 270, device)
+    mask.kv_num_blocks.fill_(2**31 - 1)
+    assert_flex(qkv(device, 200, 270, grad=False), block_mask=mask)
+
+
 @exhaustive
 @pytest.mark.parametrize(("block", "D"), [(64, 128), ((192, 64), 64)])
 def test_blocks_of_64_and_grouped_heads(device, block, D):

@@ -38,7 +38,8 @@ ROWS_DOWN = """__forceinline__ __device__ uint64_t rows_down(uint64_t address, i
   return address;
 }
 """
-# See `Addresses.element`. With fewer, as for a table of pages, the registers cost a producer more than they save.
+# How many of a read's indices must be run-time values that its scan never changes, for `Addresses.element` to bind
+# their share ahead. With fewer, as for a table of pages, the registers cost more than the instructions that they save.
 FEWEST_INDICES_TO_HOIST = 3
 
 
@@ -92,15 +93,14 @@ class Addresses:
         return tirx.ptr_byte_offset(T.reinterpret("handle", address), across * item, buffer.dtype)
 
     def element(self, buffer: Buffer, indices: Sequence[Expr]) -> Expr:
-        """An element's offset. The share of several indices that a scan never changes is bound ahead of that scan.
+        """An element's offset. The share of the indices that a scan never changes is bound ahead of that scan.
 
-        NVRTC would rather clamp and multiply them again at every step, to save the two registers.
+        NVRTC would rather clamp and multiply them again at every step, to save the two registers. No index is taken
+        apart, since its terms may each pass 32 bits where their sum does not. One that reads a tensor stays where it
+        is, since that read may be safe only under its guard.
         """
-
-        def stays_inside(term: Expr) -> bool:
-            return self.moves(term) or bool(find(term, TensorLoad))  # a read may be safe only under its guard
-
-        moving, fixed = zip(*(partition(index, stays_inside) for index in indices), strict=True)
+        split = [(at, T.int32(0)) if self.moves(at) or find(at, TensorLoad) else (T.int32(0), at) for at in indices]
+        moving, fixed = ([pair[side] for pair in split] for side in (0, 1))
         variables = sum(not isinstance(index, tirx.IntImm) for index in fixed)
         if buffer not in self.read_in_scans or variables < FEWEST_INDICES_TO_HOIST:
             return offset(buffer, indices)

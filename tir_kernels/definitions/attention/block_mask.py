@@ -96,7 +96,8 @@ def sort_blocks(spec: SortBlocks, config: RowsConfig) -> PrimFunc:
                 return sum((each[(*at, T.min(n, N - 1))].astype("int64") for each in (First, Second)), T.int64(0))
 
             own = compute("own", (1, cols), lambda _, j: weight(t * cols + j), "int64")
-            rank, total = (compute(name, (1, cols), lambda *_: T.int32(0), "int32") for name in ("rank", "total"))
+            rank = compute("rank", (1, cols), lambda *_: T.int32(0), "int32")
+            total = compute("total", (1, cols), lambda *_: T.uint32(0), "uint32")  # a user's counts may be anything
             with scan("entries", count(N, depth), rank, total) as (step, (new_rank, new_total)):
 
                 def goes_before(i: Expr, j: Expr, n: Expr) -> Expr:
@@ -104,11 +105,13 @@ def sort_blocks(spec: SortBlocks, config: RowsConfig) -> PrimFunc:
                     return T.And(n < N, weight(n) + (n < t * cols + j).astype("int64") > own[i, j]).astype("int32")
 
                 def term(i: Expr, j: Expr, n: Expr) -> Expr:
-                    return tirx.Select(step * depth + n < N, First[(*at, T.min(step * depth + n, N - 1))], 0)
+                    n = step * depth + n
+                    return tirx.Select(n < N, First[(*at, T.min(n, N - 1))], 0).astype("uint32")
 
                 add_up(new_rank, depth, goes_before, lambda i, j: rank[i, j])
                 add_up(new_total, depth, term, lambda i, j: total[i, j])
             place = lambda i, j: (t * cols + j < N, (*at, rank[i, j]))  # noqa: E731
             blocks.store("order", (1, cols), Order, place, lambda i, j: t * cols + j)
-            blocks.store("total", (1, cols), Totals, lambda i, j: (t * cols + j < 1, at), lambda i, j: total[i, j])
+            by_first_thread = lambda i, j: (t * cols + j < 1, at)  # noqa: E731
+            blocks.store("total", (1, cols), Totals, by_first_thread, lambda i, j: total[i, j].astype("int32"))
     return builder.get()

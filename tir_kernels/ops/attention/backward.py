@@ -77,7 +77,7 @@ def compute(*arguments: Any) -> tuple[Tensor, ...]:
         return tuple(grads)
     names = "".join(name for name, wants in zip("qkv", wanted, strict=False) if wants)
     kernels, by_name = Kernels(problem, out, stats, grad_out, grad_lse), dict(zip("qkv", grads, strict=False))
-    if not empty:
+    if not empty and (names or wanted.mask):
         at_once = names == "qkv" and not deterministic and runtime.card_of(out.device) != CPU
         for_queries, for_keys = wanted.query and not at_once, wanted.key or wanted.value
         kernels.program = program_of_mask(problem, kernels.inputs, for_queries, for_keys)
@@ -119,7 +119,7 @@ class Kernels:
     def find_facts(self, query_sums: Tensor | None = None) -> None:
         """Launches the kernel that finds each query's statistics, which all the others read. It also zeroes dq's sums.
 
-        Only the first call has to, so a pass that has such sums goes first.
+        With no sums to zero, a second call launches nothing.
         """
         if self.has_facts and query_sums is None:
             return
