@@ -14,6 +14,8 @@ from tir_kernels.definitions.groups import names_an_expert
 from tir_kernels.specs import RowsConfig
 from tir_kernels.specs.experts import Combine, Route
 
+RUN = 32  # threads whose counts are added up together: see `first_rows`
+
 
 def route(spec: Route, config: RowsConfig) -> PrimFunc:
     """A counting sort. It gives each choice its row (Rows), each row its token (Tokens), and the groups' Offsets.
@@ -24,25 +26,27 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
     shape, (length, experts) = (1, config.cols), sizes("P E")
     (P, E), batch = narrow(length, experts), (*shape, config.parts)  # a thread reads `parts` ids at once
     with blocks.kernel("route") as builder:
-        Ids, choices = tensor("Ids", (length,), spec.ids, dense_rows=False), scalar("choices", "int32")
-        Offsets, Rows, Tokens = (
-            integers("Offsets", (experts,)),
-            integers("Rows", (length,)),
-            integers("Tokens", (length,)),
-        )
+        Ids, choices = tensor("Ids", (length,), spec.ids), scalar("choices", "int32")
+        Offsets = integers("Offsets", (experts,))
+        Rows, Tokens = (tensor(name, (length,), "int32") for name in ("Rows", "Tokens"))
         steps = count(P, config.cols * config.parts)
 
         def choice(step: Expr, j: Expr, part: Expr) -> Expr:
             return (step * config.parts + part) * config.cols + j
 
         def groups_in(step: Expr) -> Buffer:
-            """Past the last choice, a group that no thread block has."""
-            ids = compute("ids", batch, lambda _, *at: Ids[T.min(choice(step, *at), P - 1)], spec.ids)
+            """Past the last choice, a group that no thread block has. Only the last step has to test for that."""
+            is_whole = step < T.truncdiv(P, config.cols * config.parts)
+
+            def exists(*at: Expr) -> Expr:
+                return T.Or(T.likely(is_whole), choice(step, *at) < P)
 
             def group(*at: Expr) -> Expr:
-                named = tirx.Select(names_an_expert(ids[at], E), ids[at].astype("int32"), E)
-                return tirx.Select(choice(step, *at[1:]) < P, named, E + 1)
+                unsigned = f"u{spec.ids}"  # so that a negative id counts as a large one
+                named = T.min(ids[at].astype(unsigned), E.astype(unsigned)).astype("int32")
+                return tirx.Select(exists(*at[1:]), named, E + 1)
 
+            ids = compute("ids", batch, lambda _, *at: blocks.read(Ids, exists(*at), (choice(step, *at),)), spec.ids)
             return compute("groups", batch, group, "int32")
 
         def tally(target: Buffer, extent: int, start: blocks.Formula, counts: blocks.Formula) -> Buffer:
@@ -55,15 +59,7 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
                 tally(new_earlier, config.parts, lambda *at: earlier[at], lambda *at: groups[at] < e)
                 tally(new_own, config.parts, lambda *at: own[at], lambda *at: groups[at] == e)
 
-            # A thread's rows follow those of all earlier groups, and those of its own group's earlier threads.
-            all_earlier = compute("all_earlier", shape, lambda *at: earlier[at], "int32", blocks.ACCUMULATED)
-            all_own = compute("all_own", shape, lambda *at: own[at], "int32", blocks.ACCUMULATED)
-            first = tally(
-                blocks.temporary("first", shape, "int32"),
-                config.cols,
-                lambda *at: T.int32(0),
-                lambda i, j, other: all_earlier[i, other] + tirx.Select(other < j, all_own[i, other], 0),
-            )
+            first = first_rows(earlier, own)
             last_thread = config.cols - 1
             blocks.store(
                 "end",
@@ -94,6 +90,32 @@ def route(spec: Route, config: RowsConfig) -> PrimFunc:
                 )
                 tally(new_free, config.parts, lambda *at: free[at], lambda *at: found[at] == e)
     return builder.get()
+
+
+def first_rows(earlier: Buffer, own: Buffer) -> Buffer:
+    """Each thread's first row follows the rows of all earlier groups, and those of its own group's earlier threads.
+
+    It adds up the counts of its run of threads, and then the runs' totals. If each thread added up every other's
+    counts, 512 threads would take as long over that as over 30,000 ids.
+    """
+    shape, runs = own.shape, int(own.shape[1]) // RUN
+
+    def for_all_threads(tile: Buffer) -> Buffer:
+        return compute(f"all_{tile.name}", shape, lambda *at: tile[at], "int32", blocks.ACCUMULATED)
+
+    def sum_over(name: str, extent: int, term: blocks.Formula) -> Buffer:
+        return add_up(blocks.temporary(name, shape, "int32"), extent, term, lambda *at: T.int32(0))
+
+    earlier, own = for_all_threads(earlier), for_all_threads(own)
+    in_run = sum_over("in_run", RUN, lambda i, j, n: tirx.Select(n < j % RUN, own[i, j // RUN * RUN + n], 0))
+    run_earlier = sum_over("run_earlier", RUN, lambda i, j, n: earlier[i, j // RUN * RUN + n])
+    run_own = sum_over("run_own", RUN, lambda i, j, n: own[i, j // RUN * RUN + n])
+    run_earlier, run_own = for_all_threads(run_earlier), for_all_threads(run_own)
+
+    def before(i: Expr, j: Expr, run: Expr) -> Expr:
+        return run_earlier[i, run * RUN] + tirx.Select(run < j // RUN, run_own[i, run * RUN], 0)
+
+    return add_up(blocks.temporary("first", shape, "int32"), runs, before, lambda *at: in_run[at])
 
 
 def combine(spec: Combine, config: RowsConfig) -> PrimFunc:

@@ -325,7 +325,7 @@ register(
     )
 )
 IN_ROWS, IN_FRAGMENTS = f"{STREAMS}:schedule_in_rows", f"{STREAMS}:schedule_in_fragments"
-register(helper(Route, "tir_kernels.definitions.routing:route", IN_ROWS, RowsConfig(1, 256, warps=8, parts=16)))
+register(helper(Route, "tir_kernels.definitions.routing:route", IN_ROWS, RowsConfig(1, 512, warps=16, parts=8)))
 COMBINE = helper(Combine, "tir_kernels.definitions.routing:combine", IN_ROWS, RowsConfig(1, 1024, parts=8))
 register(replace(COMBINE, successors=sorted_or_not))
 register(helper(Gate, "tir_kernels.definitions.gates:gate", IN_FRAGMENTS, RowsConfig(64, 64)))
