@@ -34,8 +34,8 @@ def prepare(options: argparse.Namespace, quantized: bool) -> tuple[int, float]:
     model = make_model(options, torch.bfloat16, shape, transformers.Qwen3MoeConfig)
     if quantized:
         tk.quantize_model(model, bits=4, group_size=128).set_attn_implementation("tir_kernels")
-        tk.warm_up(model)
         torch.cuda.empty_cache()  # of the bfloat16 weights
+        tk.warm_up(model)
     calls["plain"] = generating(model, (options.prompt,), options.plain_tokens)
     calls["compiled"] = generating(model, (options.prompt,), options.tokens, cache_implementation="static")
     return model.get_memory_footprint(), distance(calls["plain"], calls["compiled"])
