@@ -205,7 +205,8 @@ def test_a_closure_for_each_step(device, monkeypatch):
         captured = [x.detach() for x in learnt(device, reach=n, t=1 + n / 10)]
         mask = document_mask(device, L, S, size=20 + n, prefix=n)
         assert_flex(qkv(device, L, S, grad=False), partial(scoring, slope=n / 50), captured, mask)
-    assert sorted(spec.operator for spec in specs) == ["attention", "classify_blocks", "sort_blocks"]
+    sorts = ["sort_blocks"] if device.type == "cpu" else []  # a GPU runs so few tiles all at once, in no order
+    assert sorted(spec.operator for spec in specs) == ["attention", "classify_blocks", *sorts]
 
 
 @native
