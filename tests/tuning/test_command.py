@@ -14,6 +14,7 @@ from tir_kernels.cli import app
 from tir_kernels.runtime import records, settings
 from tir_kernels.specs import Gemm
 from tir_kernels.tuning import verdict
+from tir_kernels.tuning.tasks import Task
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="the command tunes the GPU where there is one")
 SHAPES = ["linear", "4x512", "1024x512", "--dtype=float32"]  # the heuristic pads these 4 rows to 32
@@ -51,7 +52,9 @@ def test_search_for_a_programs_calls_resumes_and_chooses_later_calls(cold, tmp_p
     torch.testing.assert_close(tk.linear(x, weight), untuned, atol=1e-4, rtol=0)
 
 
-def test_batch_is_measured_without_tvm_in_another_folder(cold, tmp_path):
+def test_batch_is_measured_without_tvm_in_another_folder(cold, tmp_path, monkeypatch):
+    # The candidates are random. With steps of 32, float32 sums can round past the tolerance, which drops the candidate.
+    monkeypatch.setattr(Task, "suits", lambda task, config: config.depth > 32)
     here, there = tmp_path / "here", tmp_path / "there"
     assert "5 trials await" in run(*SHAPES, "--work", here, "--export=5", "--trials=5")
     shutil.copytree(here, there)
