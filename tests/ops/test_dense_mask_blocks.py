@@ -10,6 +10,7 @@ import tir_kernels as tk
 from tests.ops.inputs import qkv
 from tests.ops.marks import native
 from tests.ops.tolerance import assert_attention, assert_same
+from tests.schedules.problems import following_lists
 from tir_kernels import runtime
 from tir_kernels.ops.attention import programs
 
@@ -17,11 +18,10 @@ BLOCK = 128
 
 
 @pytest.fixture(autouse=True)
-def at_any_size(monkeypatch):
-    for name in ("FEWEST_SHARERS", "FEWEST_SCORES", "SHORTEST"):
-        monkeypatch.setattr(programs, name, 1)
+def at_any_size():
     runtime.forget()
-    yield
+    with following_lists():
+        yield
     runtime.forget()
 
 

@@ -192,6 +192,11 @@ def compute(name: str, shape: Sequence[Index], formula: Formula, dtype: str = "f
     return assign(temporary(name, shape, dtype), lambda *at: tirx.convert(formula(*at)).astype(dtype), role=role)
 
 
+def accumulated(sums: Buffer) -> Buffer:
+    """A copy of sums that have ended. What follows may read any of its elements, whichever thread added them up."""
+    return compute("ended", sums.shape, lambda *at: sums[at], sums.dtype, ACCUMULATED)
+
+
 def zero(*at: Expr) -> Expr:
     return f32(0)
 

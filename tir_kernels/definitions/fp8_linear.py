@@ -39,7 +39,7 @@ def row_maxima(tile: Buffer) -> Buffer:
     rows, cols = map(int, tile.shape)
 
     def largest(source: Buffer, shape: Sequence[int], terms: int, where: blocks.Formula) -> Buffer:
-        ended = blocks.compute("ended", source.shape, lambda *at: source[at], "int32", blocks.ACCUMULATED)
+        ended = blocks.accumulated(source)
         target = blocks.temporary("largest", shape, "int32")
         return blocks.fold(target, terms, lambda *at: T.int32(0), tirx.Max, lambda *at: ended[where(*at)])
 

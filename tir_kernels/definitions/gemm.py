@@ -39,7 +39,7 @@ class Steps:
 
     def totals(self, sums: Buffer, columns: Sequence[Formula], transposed: bool = False) -> list[Formula]:
         """The same, dealt out into equal parts. Column j of a part is that which its entry in `columns` gives."""
-        ended = View(blocks.compute("ended", sums.shape, lambda *at: sums[at], role=blocks.ACCUMULATED), transposed)
+        ended = View(blocks.accumulated(sums), transposed)
         *_, rows, cols = ended.shape
 
         def part(column: Formula) -> Formula:

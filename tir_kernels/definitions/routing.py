@@ -100,17 +100,14 @@ def first_rows(earlier: Buffer, own: Buffer) -> Buffer:
     """
     shape, runs = own.shape, int(own.shape[1]) // RUN
 
-    def for_all_threads(tile: Buffer) -> Buffer:
-        return compute(f"all_{tile.name}", shape, lambda *at: tile[at], "int32", blocks.ACCUMULATED)
-
     def sum_over(name: str, extent: int, term: blocks.Formula) -> Buffer:
         return add_up(blocks.temporary(name, shape, "int32"), extent, term, lambda *at: T.int32(0))
 
-    earlier, own = for_all_threads(earlier), for_all_threads(own)
+    earlier, own = blocks.accumulated(earlier), blocks.accumulated(own)
     in_run = sum_over("in_run", RUN, lambda i, j, n: tirx.Select(n < j % RUN, own[i, j // RUN * RUN + n], 0))
     run_earlier = sum_over("run_earlier", RUN, lambda i, j, n: earlier[i, j // RUN * RUN + n])
     run_own = sum_over("run_own", RUN, lambda i, j, n: own[i, j // RUN * RUN + n])
-    run_earlier, run_own = for_all_threads(run_earlier), for_all_threads(run_own)
+    run_earlier, run_own = blocks.accumulated(run_earlier), blocks.accumulated(run_own)
 
     def before(i: Expr, j: Expr, run: Expr) -> Expr:
         return run_earlier[i, run * RUN] + tirx.Select(run < j // RUN, run_own[i, run * RUN], 0)

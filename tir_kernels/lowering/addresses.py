@@ -99,10 +99,13 @@ class Addresses:
         apart, since its terms may each pass 32 bits where their sum does not. One that reads a tensor stays where it
         is, since that read may be safe only under its guard.
         """
-        split = [(at, T.int32(0)) if self.moves(at) or find(at, TensorLoad) else (T.int32(0), at) for at in indices]
-        moving, fixed = ([pair[side] for pair in split] for side in (0, 1))
-        variables = sum(not isinstance(index, tirx.IntImm) for index in fixed)
-        if buffer not in self.read_in_scans or variables < FEWEST_INDICES_TO_HOIST:
+        if buffer not in self.read_in_scans:
+            return offset(buffer, indices)
+        moving, fixed = list(indices), [T.int32(0)] * len(indices)
+        for axis, index in enumerate(indices):
+            if not (self.moves(index) or find(index, TensorLoad)):
+                moving[axis], fixed[axis] = T.int32(0), index
+        if sum(not isinstance(index, tirx.IntImm) for index in fixed) < FEWEST_INDICES_TO_HOIST:
             return offset(buffer, indices)
         return invariant(offset(buffer, fixed)) + offset(buffer, moving)
 

@@ -135,5 +135,5 @@ def divide_keys(spec: DivideKeys, config: RowsConfig) -> PrimFunc:
 
 def sum_of(partial: tirx.Buffer, zero: blocks.Formula) -> tirx.Buffer:
     """Each thread has added up some of the terms. Here all of them add up those sums."""
-    ended = compute("ended", partial.shape, lambda *at: partial[at], partial.dtype, blocks.ACCUMULATED)
+    ended = blocks.accumulated(partial)
     return add_up(temporary("sum", (1,), partial.dtype), partial.shape[1], lambda i, j: ended[i, j], zero)

@@ -11,12 +11,12 @@ from tir_kernels import runtime
 from tir_kernels.ops.attention.backward import Kernels, refuse
 from tir_kernels.ops.attention.forward import allocate_results, fill_results
 from tir_kernels.ops.attention.problem import UNBOUNDED, Problem, empty_like_heads
-from tir_kernels.ops.attention.programs import Lists, Program, allocate_kinds, classify
+from tir_kernels.ops.attention.programs import Lists, Program, allocate_kinds
 from tir_kernels.ops.library import Operator
 from tir_kernels.ops.tensors import zero
-from tir_kernels.ops.tracer import differentiate
+from tir_kernels.ops.tracer import differentiate, kernel_arguments
 from tir_kernels.runtime.plans import logged
-from tir_kernels.specs import CPU
+from tir_kernels.specs import CPU, ClassifyBlocks
 from tir_kernels.specs.attention import SCORE
 from tir_kernels.specs.expression import READ, parse
 
@@ -177,9 +177,18 @@ flex_attention_backward.count_flops(backward_flops)
 
 
 def find_blocks(like: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    """`like` is on the device to run on."""
+    """1 or 0 for each block, which say whether it is partial, and whether it is full.
+
+    `like` is on the device to run on, and the sizes are B, H, L and S.
+    """
     *captured, mask_mod, numbers, sizes, block = arguments
-    return classify(like, Program(None, mask_mod, captured, numbers, block), sizes)
+    partial, full = map(runtime.scratch, allocate_kinds(like, sizes, block))
+    if partial.numel():
+        named = kernel_arguments([mask_mod], captured, numbers)
+        named |= {"L": sizes[2], "S": sizes[3], "query_block": block[0], "key_block": block[1]}
+        spec = ClassifyBlocks("float32", mask_mod=mask_mod)
+        runtime.select(spec, (), like.device)(Partial=partial, Full=full, **named)
+    return partial, full
 
 
 classify_blocks = Operator(

@@ -12,7 +12,7 @@ from tir_kernels.kinds.block_sparse import DENSE_BLOCK, DENSE_MASK, SORT, distin
 from tir_kernels.kinds.fitting import cover
 from tir_kernels.ops.attention.problem import Problem
 from tir_kernels.ops.tracer import kernel_arguments
-from tir_kernels.specs import ClassifyBlocks, PackMask
+from tir_kernels.specs import PackMask
 from tir_kernels.specs.attention import BLOCK_UNITS, WAYS
 from tir_kernels.specs.expression import SMALL
 
@@ -123,17 +123,6 @@ def allocate_kinds(like: Tensor, sizes: Sequence[int], block: Sequence[int]) -> 
     (B, H, L, S), (height, width) = sizes, block
     shape = B, H, (L + height - 1) // height, (S + width - 1) // width
     return like.new_empty(shape, dtype=torch.int32), like.new_empty(shape, dtype=torch.int32)
-
-
-def classify(like: Tensor, program: Program, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """For B, H, L and S: 1 or 0 for each block, which say whether it is partial, and whether it is full."""
-    partial, full = map(runtime.scratch, allocate_kinds(like, sizes, program.block))
-    if partial.numel():
-        named = kernel_arguments([program.mask_mod], program.tensors, program.numbers)
-        named |= {"L": sizes[2], "S": sizes[3], "query_block": program.block[0], "key_block": program.block[1]}
-        spec = ClassifyBlocks("float32", mask_mod=program.mask_mod)
-        runtime.select(spec, (), like.device)(Partial=partial, Full=full, **named)
-    return partial, full
 
 
 def program_of_mask(
